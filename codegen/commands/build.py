@@ -71,7 +71,7 @@ def _run_nvcc(source: Path) -> None:
         *NVCC_FLAGS,
         "-x",
         "cu",
-        "-arch=sm_90",
+        "-gencode=arch=compute_90a,code=sm_90a",
         "-cubin",
         "-o",
         os.devnull,

@@ -37,7 +37,7 @@ TOOLKITS = {
         platform="cuda",
         flags=NVCC_FLAGS,
         extra_flags="NVCC_APPEND_FLAGS",
-        architecture=("TORCH_CUDA_ARCH_LIST", "9.0"),
+        architecture=("TORCH_CUDA_ARCH_LIST", "9.0a"),
     ),
 }
 
