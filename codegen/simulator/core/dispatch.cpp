@@ -1,8 +1,8 @@
 // Runs a grid on all cores, repeatably.
 //
 // Resident workgroups run in parallel until each has ended or needs the others: it polls, or it is
-// about to issue an atomic that returns a value. Those atomics then run in workgroup order, so who
-// arrives last depends on the requested order and never on the host's threads.
+// about to issue an atomic that `takes_a_turn`. Those atomics then run in workgroup order, so who
+// arrives last, and what a poll sees, depend on the requested order and not on the host's threads.
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
@@ -51,9 +51,7 @@ class Dispatcher {
   };
 
   bool can_pause() const {
-    return std::any_of(request_.program, request_.program + request_.program_size, [](auto& in) {
-      return in.is(kAtomic) && in.on(Unit::VectorMemory) && in.dst[0];
-    });
+    return std::any_of(request_.program, request_.program + request_.program_size, takes_a_turn);
   }
 
   void run_round() {

@@ -36,6 +36,11 @@ struct LdsAccess {
   const Transfer* data;  // of a write
 };
 
+// An atomic whose place in time can be observed: it returns a value, or it can signal.
+inline bool takes_a_turn(const Instruction& in) {
+  return in.is(kAtomic) && in.on(Unit::VectorMemory) && (in.dst[0] || !in.is(kFloat));
+}
+
 struct GlobalAccess {
   Access kind;
   u64 lanes;  // active, and within their buffer

@@ -143,7 +143,7 @@ void Workgroup::run_wave(Wave& w) {
   const bool takes_turns = !launch.checks(kCheckLdsRace);
   for (int n = 0; n < kTimeSlice && w.state == State::Ready; ++n) {
     const Instruction& in = launch.request.program[w.pc];
-    if (in.is(kAtomic) && in.on(Unit::VectorMemory) && in.dst[0]) w.state = State::AtAtomic;
+    if (takes_a_turn(in)) w.state = State::AtAtomic;
     else step(w);
     if (takes_turns && in.is(kWaits)) return;
   }
