@@ -101,12 +101,20 @@ def test_large_batches_with_idle_requests(generate_package, lengths, repeats):
     assert_accurate(generate_package(spec_text(*FORMATS, workgroups=3)), inputs)
 
 
-def test_the_bits_do_not_depend_on_which_workgroup_merges():
-    """These split into 2, 3, 5 and 18 parts or so: trees of up to three levels, with gaps."""
-    inputs = make_inputs(FP8, [300, 700, 1100, 4500], paged=True)
-    first, *others = (assert_accurate(generated, inputs, order=seed) for seed in (1, 2, 3))
+def test_the_bits_do_not_depend_on_the_order_of_workgroups():
+    """These split into from 2 to over 128 parts, which is more than a wave merges at a time."""
+    inputs = make_inputs(FP8, [100, 300, 700, 1100, 2100, 10000], paged=True)
+    first, *others = (assert_accurate(generated, inputs, order=seed) for seed in (1, 2))
     for other in others:
         assert torch.equal(first[0], other[0]) and torch.equal(first[1], other[1])
+
+
+def test_workgroups_that_cannot_all_run_at_once_do_not_wait_for_ever(generate_package):
+    """The first request has more parts than a GPU holds workgroups of this size."""
+    package = generate_package(spec_text(FP8, workgroups=1024, least_tiles=1))
+    inputs = make_inputs(FP8, [64 * 300, 500])
+    first, second = (assert_accurate(package, inputs, order=seed) for seed in (None, 1))
+    assert torch.equal(first[0], second[0]) and torch.equal(first[1], second[1])
 
 
 @each_format

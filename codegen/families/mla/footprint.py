@@ -10,7 +10,7 @@ GROUP_ROWS = 16
 SUBTILES = 4
 _PIECE_BYTES = 64
 _EXCHANGE_BYTES = 512
-_TICKET_BYTES = 16
+_SPLITS_BYTES = 48
 
 
 class Footprint(NamedTuple):
@@ -51,7 +51,7 @@ def _gfx950(spec: MlaSpec, groups: int, waves: int, stages: int) -> Footprint:
         lds_bytes=mailboxes * (_EXCHANGE_BYTES + weights)
         + stages * page_table
         + ring
-        + _TICKET_BYTES,
+        + _SPLITS_BYTES,
         registers=registers,
         loads_per_tile=_pieces(spec) * (2 if spec.kv_dtype == "mxfp4" else 1) + 1,
     )
@@ -64,7 +64,7 @@ def _sm_90(spec: MlaSpec, groups: int, waves: int, stages: int) -> Footprint:
     return Footprint(
         lds_bytes=groups * (_EXCHANGE_BYTES + weights + queries)
         + stages * _tile_bytes(spec)
-        + _TICKET_BYTES,
+        + _SPLITS_BYTES,
         registers=spec.kv_lora_rank * groups // waves // 2 + 140,
         loads_per_tile=1,
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...arithmetic import ceil_div
 from ...family import Objection, Unplannable
 from ...targets import Target
-from .footprint import FOOTPRINTS, GROUP_ROWS, SUBTILES, Footprint, is_specialised
+from .footprint import FOOTPRINTS, GROUP_ROWS, Footprint, is_specialised
 from .spec import MlaHints, MlaSpec
 
 
@@ -20,7 +20,7 @@ class _Habits(NamedTuple):
 # On gfx950 two tiles in use and two in flight are all that helps. sm_90 does better with its
 # LDS spent on a second workgroup.
 _HABITS = {"gfx950": _Habits(True, 4, 1), "sm_90": _Habits(False, 2, 2)}
-_LEAST_TILES = 4
+_LEAST_TILES = 1
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,8 @@ class MlaPlan:
 
     @property
     def part_bytes(self) -> int:
-        """What a workgroup stores of a split pass: the means, and four totals a slice."""
-        slices = min(self.waves // self.row_groups, SUBTILES)
-        return self.pass_rows * (self.spec.kv_lora_rank * 4 + slices * 4 * 8)
+        """What a workgroup stores of a split pass: each row's means and its total."""
+        return self.pass_rows * (self.spec.kv_lora_rank * 4 + 8)
 
     @property
     def lds_bytes(self) -> int:

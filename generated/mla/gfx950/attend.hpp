@@ -4,7 +4,6 @@
 #pragma once
 
 #include "formats.hpp"
-#include "output.hpp"
 #include "staging.hpp"
 
 namespace ws::mla {
@@ -98,52 +97,80 @@ class Attention {
   Sums<S> sums_;
 };
 
+// The ring of a segment's tiles.
 template <class S, class Source>
-WS_DEVICE void attend(Workspace<S>& shared, const Queries& queries, const KvCache& cache,
-                      const Segment<S>& segment, RowPart<S> (&rows)[kLaneRows]) {
+struct Ring {
   // Specialised waves sum one tile while the others score the next, so two stages are in use.
-  constexpr int kAhead = S::kStages - (S::kSpecialised ? 2 : 1);
-  const Source source{cache, segment};
-  const auto tile = [&](u32 index) -> Tile<S>& { return shared.ring[index % S::kStages]; };
-  const auto copy = [&](u32 index) {
-    if (int(index) < segment.tiles)
-      source.copy(index, index % S::kStages, tile(index), shared.pages);
-  };
+  static constexpr int kAhead = S::kStages - (S::kSpecialised ? 2 : 1);
+
+  Workspace<S>& shared;
+  const Source source;
+
+  WS_DEVICE Tile<S>& operator[](u32 index) const { return shared.ring[index % S::kStages]; }
+
+  WS_DEVICE void copy(u32 index) const {
+    if (index > 0 && int(index) >= source.segment.tiles) return;
+    source.copy(index, index % S::kStages, (*this)[index], shared.pages);
+  }
+
+  WS_DEVICE void fill() const {
+#pragma unroll
+    for (int index = 1; index < kAhead; ++index) copy(index);
+  }
+
   // After it tile `index` has arrived, and every wave is done with the stage that is refilled.
-  const auto turn_ring = [&](int index) {
-    const int later = segment.tiles - 1 - index;
+  WS_DEVICE void turn(int index) const {
+    const int later = source.segment.tiles - 1 - index;
     if (Copier<S>::is_copying()) wait_for_stage<Source::kLoads, kAhead - 1>(later);
     sync_workgroup();
     copy(index + kAhead);
-  };
+  }
+};
 
-  Loader<S> loader(queries, segment);
-  source.prepare(shared.pages);
-  copy(0);  // Only one, as issuing more would block the way to the queries' barrier.
+// Starts fetching a segment: its queries first, as they take longest to prepare.
+template <class S, class Source>
+WS_DEVICE Loader<S> open(Workspace<S>& shared, const Queries& queries, const KvCache& cache,
+                         const Segment<S>& segment) {
+  const Ring<S, Source> ring{shared, {cache, segment} };
+  const Loader<S> loader(queries, segment);
+  ring.source.prepare(shared.pages);
+  if (S::kSpecialised) sync_workgroup();
+  ring.copy(0);
+  // A wave stalls until its copies are under way, which one that has queries to convert must not.
+  if (S::kSpecialised) sync_workgroup(), ring.fill();
+  keep_order();
+  return loader;
+}
+
+template <class S, class Source>
+WS_DEVICE void attend(Workspace<S>& shared, const Loader<S>& loader, const Queries& queries,
+                      const KvCache& cache, const Segment<S>& segment,
+                      RowPart<S> (&rows)[kLaneRows]) {
+  const Ring<S, Source> ring{shared, {cache, segment} };
   const Scales<S> scales(queries, cache);
-  Attention<S> attention(loader.distribute(shared.queries), scales.scores);
-#pragma unroll
-  for (int index = 1; index < kAhead; ++index) copy(index);
-
   const int visible = segment.visible_tokens(S::pass_row(0));
-  float spoiler = segment.request.spoiler();
+  float spoiler = segment.request.spoiler;
   pin(spoiler);  // Scalar registers are the scarcer kind here.
   Mailbox* const mailboxes = shared.mailboxes + S::group();
+
+  const auto share_queries = [&] { S::kSpecialised ? ring.turn(0) : sync_workgroup(); };
+  Attention<S> attention(loader.distribute(shared.queries, share_queries), scales.scores);
   if constexpr (!S::kSpecialised) {
+    ring.fill();
     for (int index = 0; index < segment.tiles; ++index) {
-      turn_ring(index);
-      attention.score(tile(index), visible - segment.first_token(index), *mailboxes);
+      ring.turn(index);
+      attention.score(ring[index], visible - segment.first_token(index), *mailboxes);
       S::kSlices > 1 ? sync_workgroup() : sync_wave();
-      attention.sum(tile(index), *mailboxes);
+      attention.sum(ring[index], *mailboxes);
     }
   } else {
-    turn_ring(0);
-    for (int index = 0; index < segment.tiles; ++index) {
+    int index = 0;
+    do {
       Mailbox& mailbox = mailboxes[index % 2];
-      if (S::kScores) attention.score(tile(index), visible - segment.first_token(index), mailbox);
-      turn_ring(index + 1);
-      S::kSums ? attention.sum(tile(index), mailbox) : attention.follow(mailbox);
-    }
+      if (S::kScores) attention.score(ring[index], visible - segment.first_token(index), mailbox);
+      ring.turn(index + 1);
+      S::kSums ? attention.sum(ring[index], mailbox) : attention.follow(mailbox);
+    } while (++index < segment.tiles);
   }
   rows[0] = attention.finish(*mailboxes, spoiler, scales.values);
 }

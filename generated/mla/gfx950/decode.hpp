@@ -4,52 +4,69 @@
 #pragma once
 
 #include "attend.hpp"
-#include "output.hpp"
+#include "merge.hpp"
 
 namespace ws::mla {
 
 template <class S>
 struct Shared {
   Workspace<S> workspace;
-  alignas(16) u32 ticket;
+  Splits splits;
 };
 
-template <class S, template <class> class Source>
-WS_DEVICE void decode_as(const Batch& batch, const Queries& queries, const KvCache& cache,
-                         const Outputs& outputs, const Scratch& scratch) {
+// Taken as plain words, so that both roles get the same memory.
+template <class S>
+WS_DEVICE Shared<S>& shared() {
   static_assert(sizeof(Shared<S>) == S::kLdsBytes);
-  // Taken as plain words, so that both roles get the same memory.
-  auto& shared = reinterpret_cast<Shared<S>&>(shared_memory<u32x4[S::kLdsBytes / 16]>());
+  return reinterpret_cast<Shared<S>&>(shared_memory<u32x4[S::kLdsBytes / 16]>());
+}
 
-  Schedule<S> schedule(batch, scratch.workgroups);
-  const auto boundary = [&](int index) {
-    return smaller(larger(load_invariant(batch.qo_indptr + index), 0), batch.query_tokens);
-  };
-  const int first = boundary(0), end = boundary(batch.requests);
-  clear_tokens<S>(outputs, 0, first, scratch.workgroups);
-  clear_tokens<S>(outputs, end, batch.query_tokens, scratch.workgroups);
-
-  while (!schedule.done()) {
-    const Segment<S> segment = schedule.next();
+// Returns how many of the workgroup's passes are split.
+template <class S, template <class> class Source>
+WS_DEVICE u32 attend_share(const Batch& batch, const Queries& queries, const KvCache& cache,
+                           const Outputs& outputs, const Scratch& scratch) {
+  Workspace<S>& workspace = shared<S>().workspace;
+  Schedule<S> schedule(batch, scratch.workgroups, scratch.rank, [&] {
+    load_argument(queries.data), load_argument(queries.token_stride);
+    load_argument(queries.head_stride), load_argument(cache.data);
+  });
+  const Segment<S>& segment = schedule.segment();
+  u32 splits = 0;
+  if (schedule.done()) [[unlikely]] return splits;
+  // Opened inside the loop, the first segment would wait for all that the compiler hoists out of it.
+  auto opened = open<S, Source<S>>(workspace, queries, cache, segment);
+  while (true) {
     RowPart<S> rows[kLaneRows];
-    attend<S, Source<S>>(shared.workspace, queries, cache, segment, rows);
-    if (!merge(scratch, segment, rows, shared.ticket)) continue;
+    attend<S, Source<S>>(workspace, opened, queries, cache, segment, rows);
 #pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) write_row<Sums<S>>(outputs, segment, row, rows[row]);
+    for (int row = 0; row < kLaneRows; ++row) {
+      if (segment.is_whole()) write_row<Sums<S>>(outputs, segment, row, rows[row]);
+      else store_part<Sums<S>>(scratch, segment, row, rows[row]);
+    }
+    if (!segment.is_whole()) shared<S>().splits.template add<S>(splits++, schedule);
+    if (!schedule.advance()) [[likely]] return splits;
+    opened = open<S, Source<S>>(workspace, queries, cache, segment);
   }
 }
 
-// Each role is compiled by itself, so that neither holds the other's registers.
 template <class Config, template <class> class Source>
 WS_DEVICE void decode(const Batch& batch, const Queries& queries, const KvCache& cache,
                       const Outputs& outputs, const Scratch& scratch) {
-  if constexpr (!Shape<Config>::kSpecialised) {
-    decode_as<Shape<Config>, Source>(batch, queries, cache, outputs, scratch);
+  using S = Shape<Config>;
+  using Scoring = Shape<Config, Role::scoring>;
+  using Summing = Shape<Config, Role::summing>;
+  // Each role is compiled by itself, so that neither holds the other's registers.
+  u32 splits = 0;
+  if (batch.requests == 0) [[unlikely]] {
+  } else if constexpr (!S::kSpecialised) {
+    splits = attend_share<S, Source>(batch, queries, cache, outputs, scratch);
   } else if (wave_index() < kSubtiles) {
-    decode_as<Shape<Config, Role::scoring>, Source>(batch, queries, cache, outputs, scratch);
+    splits = attend_share<Scoring, Source>(batch, queries, cache, outputs, scratch);
   } else {
-    decode_as<Shape<Config, Role::summing>, Source>(batch, queries, cache, outputs, scratch);
+    splits = attend_share<Summing, Source>(batch, queries, cache, outputs, scratch);
   }
+  clear_unowned<S>(outputs, batch, scratch);
+  if (splits > 0) merge<S>(scratch, outputs, shared<S>().splits, splits);
 }
 
 }  // namespace ws::mla

@@ -11,8 +11,8 @@
 // Keys and Values read LDS as they are made, so that the inner loop can start that early.
 #pragma once
 
-#include "merge.hpp"
 #include "operands.hpp"
+#include "output.hpp"
 
 namespace ws::mla {
 

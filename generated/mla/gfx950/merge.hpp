@@ -2,144 +2,217 @@
 // Template: templates/mla/merge.hpp.j2
 // Merges the parts of a pass that was split between workgroups, in fp32, in the same launch.
 //
-// The parts form a tree with four branches a node. Each workgroup stores its part and counts itself
-// at the node; the last to arrive merges the node and climbs on with it. Nobody ever waits, and the
-// bits do not depend on who is last.
+// Each workgroup stores its part and goes on. At the end of its share it meets the others, and each
+// merges an equal piece of all the parts. The bits do not depend on who merges what.
 #pragma once
 
-#include "schedule.hpp"
-#include "softmax.hpp"
+#include "meeting.hpp"
+#include "output.hpp"
 
 namespace ws::mla {
 
-constexpr int kBranches = 4;
 constexpr int kCounterStride = 8;  // In words: atomics on one cache line take turns.
 
-// A lane's share of one row: the output that the tokens seen so far would give.
+// Scratch memory. A part is its rows' means, quad by quad, and then their totals.
 template <class S>
-struct RowPart {
-  static constexpr int kQuads = S::kSliceChannels / 16;
+struct Parts {
+  static constexpr u32 kQuadBytes = S::kPassRows * sizeof(f32x4);
+  static constexpr u32 kMeansBytes = S::kLatentDim / 4 * kQuadBytes;
+  static constexpr u32 kNowhere = 1u << 31;  // The buffer's end, which no slot reaches.
+  static_assert(kMeansBytes + S::kPassRows * sizeof(RowTotal) == S::kPartBytes);
 
-  RowTotal total;
-  f32x4 means[kQuads];
+  // A workgroup's even slot is for a pass that it continues, its odd one for a pass that it opens.
+  static WS_DEVICE u32 slot(u32 workgroup, bool opens) {
+    return (2 * workgroup + opens) * S::kPartBytes;
+  }
+  static WS_DEVICE u32 means(u32 row, u32 channel) {
+    return channel / 4 * kQuadBytes + row * sizeof(f32x4);
+  }
+  static WS_DEVICE u32 total(u32 row) { return kMeansBytes + row * sizeof(RowTotal); }
 };
 
-// A workgroup's part in scratch memory. A thread merges only what its namesakes stored, so it lies
-// in the order of the threads.
-template <class S, int kLaneRows>
-class Parts {
-  static constexpr int kQuads = RowPart<S>::kQuads;
-  static constexpr u32 kMeansBytes = kLaneRows * kQuads * S::kSummingThreads * sizeof(f32x4);
-  static constexpr u32 kNowhere = 1u << 31;  // The buffer's end, which no slot reaches.
-  static_assert(kMeansBytes + kLaneRows * S::kSummingThreads * sizeof(RowTotal) == S::kPartBytes);
+// `Sums::channel(quad)` says where in the slice a quad belongs.
+template <class Sums, class S>
+WS_DEVICE void store_part(const Scratch& scratch, const Segment<S>& segment, int own_row,
+                          const RowPart<S>& part) {
+  using P = Parts<S>;
+  const int row = S::pass_row(own_row);
+  if (!S::kSums || row >= segment.rows()) return;
+  const Buffer parts(scratch.parts, P::kNowhere);
+  const u32 slot = P::slot(scratch.rank, segment.first_tile == 0);
+#pragma unroll
+  for (int quad = 0; quad < part.kQuads; ++quad) {
+    const u32 channel = S::slice() * S::kSliceChannels + Sums::channel(quad);
+    parts.store<Cache::kCoherent>(slot + P::means(row, channel), part.means[quad]);
+  }
+  if (S::slice() == 0 && lane_quarter() == 0) {
+    parts.store<Cache::kCoherent>(slot + P::total(row), part.total);
+  }
+}
+
+// Merges a split pass in *items* of eight channels of one row. A lane takes four parts of an item
+// at a time, so with more parts a wave's lanes form *teams*, each with other parts of the same
+// items. A *task* has an item for each lane of a team.
+template <class S>
+class Merger {
+  using P = Parts<S>;
+  static constexpr u32 kLaneParts = 4;
+  static constexpr u32 kItems = S::kPassRows * S::kLatentDim / 8;
 
  public:
-  WS_DEVICE Parts(const Scratch& scratch, const Segment<S>& segment)
-      : buffer_(scratch.parts, kNowhere), segment_(segment) {}
+  // Parts that do not exist lie past the buffer's end.
+  WS_DEVICE Merger(const Scratch& scratch, const Split& split)
+      : parts_(static_cast<u8*>(scratch.parts) + P::slot(split.first_rank, false),
+               P::slot(split.parts, false)),
+        split_(split),
+        team_bits_(bit_width(smaller((split.parts - 1) / kLaneParts, kWaveLanes / 2u - 1))) {}
 
-  WS_DEVICE void store(u32 part, int row, const RowPart<S>& own) const {
-    const u32 first = slot(part, row);
-    buffer_.store<Cache::kCoherent>(first + total_offset(row), own.total);
-#pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) {
-      buffer_.store<Cache::kCoherent>(first + means_offset(row, quad), own.means[quad]);
-    }
-  }
+  WS_DEVICE u32 tasks() const { return kItems / kWaveLanes << team_bits_; }
 
-  // Merges into `own`, which is `part`, the parts that differ from it by 1, 2 and 3 times `stride`
-  // in XOR. Pairing them so makes every sum the same up to the order of its two terms.
-  WS_DEVICE void merge(u32 part, u32 stride, int row, RowPart<S>& own) const {
-    u32 slots[kBranches];
-    RowTotal totals[kBranches] = {own.total};
-#pragma unroll
-    for (int n = 1; n < kBranches; ++n) {
-      slots[n] = slot(part ^ n * stride, row);
-      totals[n] = buffer_.load<RowTotal, Cache::kCoherent>(slots[n] + total_offset(row));
-    }
-    constexpr int kBatch = smaller(kQuads & -kQuads, 4);  // Quads in flight from each part.
-    f32x4 weights;
-#pragma unroll
-    for (int first = 0; first < kQuads; first += kBatch) {
-      f32x4 means[kBatch][kBranches];
-#pragma unroll
-      for (int n = 1; n < kBranches; ++n) {
-#pragma unroll
-        for (int quad = 0; quad < kBatch; ++quad) {
-          const u32 offset = slots[n] + means_offset(row, first + quad);
-          means[quad][n] = buffer_.load<f32x4, Cache::kCoherent>(offset);
-        }
-      }
-      keep_order();
-      if (first == 0) weights = weigh(totals, own.total);
-#pragma unroll
-      for (int quad = 0; quad < kBatch; ++quad) {
-        means[quad][0] = own.means[first + quad];
-        const auto term = [&](int n) { return rounded_product(means[quad][n], weights[n]); };
-        own.means[first + quad] = (term(0) + term(1)) + (term(2) + term(3));
+  WS_DEVICE void run(u32 task, const Outputs& outputs) const {
+    const u32 item = task * width() + (lane_index() & (width() - 1));
+    const u32 row = item % S::kPassRows, channel = item / S::kPassRows * 8;
+    Sum sum = fetch(0, row, channel).weigh(*this, -kLargestFloat);
+    if (split_.parts > batch()) [[unlikely]] {
+      for (u32 first = batch(); first < split_.parts; first += batch()) {
+        sum.include(fetch(first, row, channel).weigh(*this, sum.total.reference));
       }
     }
+    across_teams([&](auto other) {
+      const Sum theirs{ {sum.total.reference, other(sum.total.mass)},
+                       {other(sum.quads[0]), other(sum.quads[1])} };
+      sum.add(theirs);
+    });
+
+    if (team() > 0 || row >= split_.rows) return;
+    const float factor = sum.total.guard(fast_reciprocal(sum.total.mass));
+    const u32 out_row = split_.first_out_row + row;
+    store(outputs.out + u64(out_row) * S::kLatentDim + channel,
+          join(pack_bf16(sum.quads[0] * factor), pack_bf16(sum.quads[1] * factor)));
+    if (outputs.lse && channel == 0) outputs.lse[out_row] = sum.total.lse();
   }
 
  private:
-  // Each part's share of their `sum`. One that is absent reads as zeros, and so has no mass.
-  static WS_DEVICE f32x4 weigh(RowTotal (&totals)[kBranches], RowTotal& sum) {
-    sum.reference = -kLargestFloat;
+  WS_DEVICE u32 width() const { return kWaveLanes >> team_bits_; }
+  WS_DEVICE u32 team() const { return (lane_index() << team_bits_) / kWaveLanes; }
+  WS_DEVICE u32 batch() const { return kLaneParts << team_bits_; }
+
+  // A butterfly: `combine` gets a function that gives another team's value for this team's.
+  template <class Combine>
+  WS_DEVICE void across_teams(Combine combine) const {
+#pragma unroll 1
+    for (u32 distance = width(); distance < kWaveLanes; distance *= 2) {
+      combine([&]<class T>(T value) {
+        auto words = bit_cast<Vector<u32, sizeof(T) / 4>>(value);
 #pragma unroll
-    for (RowTotal& total : totals) {
-      if (total.mass == 0) total.reference = -kLargestFloat;
-      sum.reference = larger(sum.reference, total.reference);
+        for (int n = 0; n < sizeof(T) / 4; ++n) words[n] = shuffle(words[n], lane_index() ^ distance);
+        return bit_cast<T>(words);
+      });
     }
-    f32x4 masses;
+  }
+
+  // Of parts' means, each weighted by its mass.
+  struct Sum {
+    RowTotal total;
+    f32x4 quads[2];
+
+    WS_DEVICE void add(const Sum& other, float own_factor = 1) {
+      total = {other.total.reference, total.mass * own_factor + other.total.mass};
+      quads[0] = quads[0] * own_factor + other.quads[0];
+      quads[1] = quads[1] * own_factor + other.quads[1];
+    }
+
+    // The other's reference is no lower.
+    WS_DEVICE void include(const Sum& other) {
+      add(other, fast_exp2(total.reference - other.total.reference));
+    }
+  };
+
+  struct Fetched {
+    RowTotal totals[kLaneParts];
+    f32x4 means[kLaneParts][2];
+
+    // Under a reference that all teams share. An absent part reads as zeros, and so has no mass.
+    WS_DEVICE Sum weigh(const Merger& merger, float reference) {
 #pragma unroll
-    for (int n = 0; n < kBranches; ++n) {
-      masses[n] = rounded_product(totals[n].mass, fast_exp2(totals[n].reference - sum.reference));
+      for (RowTotal& total : totals) {
+        if (total.mass == 0) total.reference = -kLargestFloat;
+        reference = larger(reference, total.reference);
+      }
+      merger.across_teams([&](auto other) { reference = larger(reference, other(reference)); });
+      Sum sum;
+#pragma unroll
+      for (u32 n = 0; n < kLaneParts; ++n) {
+        const float mass = totals[n].mass * fast_exp2(totals[n].reference - reference);
+        const Sum term{ {reference, mass}, {means[n][0] * mass, means[n][1] * mass} };
+        if (n == 0) sum = term;
+        else sum.add(term);
+      }
+      return sum;
     }
-    sum.mass = (masses.x + masses.y) + (masses.z + masses.w);
-    return masses * sum.guard(fast_reciprocal(sum.mass));
+  };
+
+  WS_DEVICE Fetched fetch(u32 first, u32 row, u32 channel) const {
+    const u32 part = first + team() * kLaneParts;
+    const auto slot = [&](u32 n) {
+      return row < split_.rows ? P::slot(part + n, n == 0 && part == 0) : P::kNowhere;
+    };
+    Fetched fetched;
+#pragma unroll
+    for (u32 n = 0; n < kLaneParts; ++n) {
+      fetched.totals[n] = parts_.load<RowTotal, Cache::kCoherent>(slot(n) + P::total(row));
+    }
+#pragma unroll
+    for (u32 n = 0; n < 2 * kLaneParts; ++n) {
+      fetched.means[n / 2][n % 2] = parts_.load<f32x4, Cache::kCoherent>(
+          slot(n / 2) + P::means(row, channel) + n % 2 * P::kQuadBytes);
+    }
+    keep_order();
+    return fetched;
   }
 
-  // A workgroup's even slot is for a pass that it continues, its odd one for a pass that it opens.
-  WS_DEVICE u32 slot(u32 part, int row) const {
-    const bool exists = (part < segment_.parts) & (S::pass_row(row) < segment_.rows());
-    return exists ? (2 * (segment_.first_workgroup + part) + (part == 0)) * S::kPartBytes
-                  : kNowhere;
-  }
-
-  static WS_DEVICE u32 thread() { return thread_index() % S::kSummingThreads; }
-
-  static WS_DEVICE u32 means_offset(int row, int quad) {
-    return ((row * kQuads + quad) * S::kSummingThreads + thread()) * sizeof(f32x4);
-  }
-
-  static WS_DEVICE u32 total_offset(int row) {
-    return kMeansBytes + (row * S::kSummingThreads + thread()) * sizeof(RowTotal);
-  }
-
-  const Buffer buffer_;
-  const Segment<S>& segment_;
+  const Buffer parts_;
+  const Split split_;
+  const u32 team_bits_;
 };
 
-// Returns whether this workgroup ends up with the whole pass in `rows`. `ticket` is a word of LDS.
-template <class S, int kLaneRows>
-WS_DEVICE bool merge(const Scratch& scratch, const Segment<S>& segment,
-                     RowPart<S> (&rows)[kLaneRows], u32& ticket) {
-  const Parts<S, kLaneRows> parts(scratch, segment);
-  u32 part = workgroup_x() - segment.first_workgroup;  // A node goes by its first part.
-  for (u32 level = 0; 1u << level < segment.parts; level += 2) {
-    const u32 stride = 1 << level;
-    const u32 node = part & -(kBranches * stride);
-    const u32 branches = smaller(((segment.parts - node - 1) >> level) + 1, u32(kBranches));
-    if (branches == 1) continue;
-#pragma unroll
-    for (int row = 0; S::kSums && row < kLaneRows; ++row) parts.store(part, row, rows[row]);
-    // No other node, of any pass, has its second branch at this workgroup.
-    const u32 counter = segment.first_workgroup + node + stride;
-    if (!arrive_last(scratch.counters + counter * kCounterStride, branches, ticket)) return false;
-#pragma unroll
-    for (int row = 0; S::kSums && row < kLaneRows; ++row) parts.merge(part, stride, row, rows[row]);
-    part = node;
+// In LDS: a workgroup's split passes, which are at most its first and its last. Wave n is the
+// *delegate* that goes to pass n's meeting.
+struct Splits {
+  Split passes[2];
+  Duty duties[2];
+
+  static WS_DEVICE bool is_delegate(u32 n) { return thread_index() == n * kWaveLanes; }
+
+  template <class S>
+  WS_DEVICE void add(u32 n, const Schedule<S>& schedule) {
+    if (S::kScores && is_delegate(n)) passes[n] = schedule.split();
   }
-  return true;
+};
+
+template <class S>
+WS_DEVICE void merge(const Scratch& scratch, const Outputs& outputs, Splits& splits, u32 count) {
+  const u32 own = wave_index();
+  const bool delegate = own < count && Splits::is_delegate(own);
+  const Split attended = delegate ? splits.passes[own] : Split{};
+  Meeting meeting(scratch.counters + attended.first_rank * kCounterStride, attended.parts);
+  finish_stores();
+  sync_workgroup();
+  if (delegate) splits.duties[own] = meeting.attend();
+
+  const u32 turn = S::kWaves - 1 - own;  // Delegates get tasks last.
+  for (u32 n = 0; n < count; ++n) {
+    const Split split = splits.passes[n].uniform();
+    const Merger<S> merger(scratch, split);
+    u32 task = turn * split.parts + scratch.rank - split.first_rank;
+    u32 stride = S::kWaves * split.parts;
+    if (n == 0) sync_workgroup();
+    const Duty duty = Duty(uniform(int(splits.duties[n])));
+    if (duty == Duty::everything) task = turn, stride = S::kWaves;
+    if (duty == Duty::nothing) task = merger.tasks();
+    for (; task < merger.tasks(); task += stride) merger.run(task, outputs);
+  }
+  meeting.leave();
 }
 
 }  // namespace ws::mla

@@ -14,9 +14,9 @@ struct mla_h16_q1_fp8_fp8_d512r64_p1 {
   static constexpr int kGroups = 1;
   static constexpr int kWaves = 8;
   static constexpr int kStages = 4;
-  static constexpr int kLeastTiles = 4;
-  static constexpr int kLdsBytes = 156688;
-  static constexpr int kPartBytes = 34816;
+  static constexpr int kLeastTiles = 1;
+  static constexpr int kLdsBytes = 156720;
+  static constexpr int kPartBytes = 32896;
 };
 
 WS_MLA_DECODE(mla_h16_q1_fp8_fp8_d512r64_p1_contiguous, mla_h16_q1_fp8_fp8_d512r64_p1, ContiguousSource)

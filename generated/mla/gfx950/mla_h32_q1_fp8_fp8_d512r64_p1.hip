@@ -14,9 +14,9 @@ struct mla_h32_q1_fp8_fp8_d512r64_p1 {
   static constexpr int kGroups = 2;
   static constexpr int kWaves = 4;
   static constexpr int kStages = 4;
-  static constexpr int kLeastTiles = 4;
-  static constexpr int kLdsBytes = 156688;
-  static constexpr int kPartBytes = 67584;
+  static constexpr int kLeastTiles = 1;
+  static constexpr int kLdsBytes = 156720;
+  static constexpr int kPartBytes = 65792;
 };
 
 WS_MLA_DECODE(mla_h32_q1_fp8_fp8_d512r64_p1_contiguous, mla_h32_q1_fp8_fp8_d512r64_p1, ContiguousSource)

@@ -14,9 +14,9 @@ struct mla_h64_q1_fp8_fp8_d512r64_p1 {
   static constexpr int kGroups = 4;
   static constexpr int kWaves = 4;
   static constexpr int kStages = 4;
-  static constexpr int kLeastTiles = 4;
-  static constexpr int kLdsBytes = 161808;
-  static constexpr int kPartBytes = 133120;
+  static constexpr int kLeastTiles = 1;
+  static constexpr int kLdsBytes = 161840;
+  static constexpr int kPartBytes = 131584;
 };
 
 WS_MLA_DECODE(mla_h64_q1_fp8_fp8_d512r64_p1_contiguous, mla_h64_q1_fp8_fp8_d512r64_p1, ContiguousSource)

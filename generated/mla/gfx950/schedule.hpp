@@ -11,33 +11,55 @@
 
 namespace ws::mla {
 
+// A request's entries in the batch's arrays.
+template <class S>
+struct Bounds {
+  int q_begin, q_end;
+  int kv_begin, kv_end;
+  int last_page;
+
+  WS_DEVICE Bounds(const Batch& batch, u32 index)
+      : q_begin(load_invariant(batch.qo_indptr + index)),
+        q_end(load_invariant(batch.qo_indptr + index + 1)),
+        kv_begin(load_invariant(batch.kv_indptr + index)),
+        kv_end(load_invariant(batch.kv_indptr + index + 1)),
+        last_page(S::kPageSize == 1 ? 1 : load_invariant(batch.last_page_lens + index)) {}
+};
+
 template <class S>
 struct Request {
   int first_query;
   int queries;
   int first_page;
   int length;  // In tokens.
-  bool valid;  // An invalid request reads no cache, and its rows become NaN.
+  float spoiler;  // To add to a row's mass: NaN for an invalid request, which reads no cache.
 
-  WS_DEVICE Request(const Batch& batch, int index) {
-    const int q_begin = load_invariant(batch.qo_indptr + index);
-    const int q_end = load_invariant(batch.qo_indptr + index + 1);
-    const int kv_begin = load_invariant(batch.kv_indptr + index);
-    const int kv_end = load_invariant(batch.kv_indptr + index + 1);
-    const int last_page = S::kPageSize == 1 ? 1 : load_invariant(batch.last_page_lens + index);
+  Request() = default;
+
+  WS_DEVICE Request(const Batch& batch, const Bounds<S>& bounds) {
+    const auto [q_begin, q_end, kv_begin, kv_end, last_page] = bounds;
     const bool empty = kv_end == kv_begin;
-
     first_query = smaller(larger(q_begin, 0), batch.query_tokens);
     queries = smaller(larger(q_end, first_query), batch.query_tokens) - first_query;
-    // No short circuits: a branch would keep the loads above from being issued together.
-    valid = (q_begin >= 0) & (q_end <= batch.query_tokens) & (queries <= batch.max_q_len) &
-            (empty | ((0 <= kv_begin) & (kv_begin < kv_end) & (kv_end <= batch.listed_pages) &
-                      (u32(last_page) <= S::kPageSize)));
+    // No short circuits: a branch would keep the loads from being issued together.
+    const bool valid =
+        (q_begin >= 0) & (q_end <= batch.query_tokens) & (queries <= batch.max_q_len) &
+        (empty | ((0 <= kv_begin) & (kv_begin < kv_end) & (kv_end <= batch.listed_pages) &
+                  (u32(last_page) <= S::kPageSize)));
     first_page = kv_begin;
     length = (valid & !empty) ? (kv_end - kv_begin - 1) * S::kPageSize + last_page : 0;
+    spoiler = valid ? 0 : kNaN;
   }
 
-  WS_DEVICE float spoiler() const { return valid ? 0 : kNaN; }  // To add to a row's mass.
+  // The request that one lane holds.
+  WS_DEVICE Request in_lane(int lane) const {
+    Request held;
+    held.first_query = read_lane(first_query, lane), held.queries = read_lane(queries, lane);
+    held.first_page = read_lane(first_page, lane), held.length = read_lane(length, lane);
+    held.spoiler = bit_cast<float>(read_lane(bit_cast<int>(spoiler), lane));
+    return held;
+  }
+
   WS_DEVICE int rows() const { return queries * S::kHeads; }
   // An empty sequence keeps one tile, wholly masked, so that some workgroup writes its zeros.
   WS_DEVICE int tiles() const { return larger(ceil_div(length, kTileTokens), 1u); }
@@ -51,9 +73,8 @@ struct Segment {
   int first_row;  // Within the request.
   int first_tile;
   int tiles;
-  u32 first_workgroup;  // The pass is split over `parts` workgroups, from this one on.
-  u32 parts;
 
+  WS_DEVICE bool is_whole() const { return tiles == request.tiles(); }
   WS_DEVICE int rows() const { return smaller(request.rows() - first_row, S::kPassRows); }
   WS_DEVICE int first_out_row() const { return request.first_query * S::kHeads + first_row; }
   WS_DEVICE int first_token(int tile) const { return (first_tile + tile) * kTileTokens; }
@@ -67,74 +88,134 @@ struct Segment {
   }
 };
 
+// A pass that is split between workgroups.
+struct alignas(16) Split {
+  u32 first_rank;  // Its parts belong to the workgroups from this one on.
+  u32 parts;
+  u32 first_out_row;
+  u32 rows;
+
+  WS_DEVICE Split uniform() const {
+    const auto one = [](u32 value) -> u32 { return ws::uniform(value); };
+    return {one(first_rank), one(parts), one(first_out_row), one(rows)};
+  }
+};
+
 template <class S>
 class Schedule {
  public:
-  WS_DEVICE Schedule(const Batch& batch, int workgroups) : batch_(batch) {
-    const int first_work = batch.requests > 0 ? lane_work(0) : 0;
-    const int total = total_work(first_work);
-    share_ = larger(ceil_div(total, workgroups), u32(S::kLeastTiles));
-    position_ = workgroup_x() * share_;
+  // Nothing can be copied before this is done, so it is kept short for a batch that has a lane for
+  // each request. `meanwhile` runs while the batch's arrays are on their way.
+  template <class Meanwhile>
+  WS_DEVICE Schedule(const Batch& batch, u32 workgroups, u32 rank, Meanwhile meanwhile)
+      : batch_(batch) {
+    const Bounds<S> bounds = lane_bounds(0);
+    // Rounded up, so that the shares never fall short.
+    u32 reciprocal = ceil_div(1u << 31, workgroups);
+    load_argument(reciprocal);
+    meanwhile();
+    keep_order();
+    int total = 0;
+    if (batch.requests > kWaveLanes) [[unlikely]] total = later_work();
+    Window window(*this, bounds, 0);
+    total += window.end();
+
+    const u32 last = larger(total, 1) - 1;
+    share_ = larger(u32(u64(2 * last) * reciprocal >> 32) + 1, u32(S::kLeastTiles));
+    position_ = rank * share_;
     end_ = smaller(position_ + int(share_), total);
-    if (!done()) seek(first_work);
+    if (smaller(position_, total - 1) >= window.end()) [[unlikely]] window = seek(window);
+
+    const int lane = count_lanes(window.ends <= position_) % kWaveLanes;
+    index_ += lane;
+    const Request<S> request = window.request.in_lane(lane);
+    const u32 offset = position_ - read_lane(window.starts, lane);
+    u32 pass = 0;
+    if (offset >= request.tiles()) [[unlikely]] pass = offset / request.tiles();
+    enter(request, pass * S::kPassRows, offset - pass * request.tiles());
+    pin(share_);  // Scalar registers are the scarcer kind.
   }
 
   WS_DEVICE bool done() const { return position_ >= end_; }
+  WS_DEVICE const Segment<S>& segment() const { return segment_; }
 
-  WS_DEVICE Segment<S> next() {
-    Request<S> request(batch_, index_);
-    while (position_ >= request_start_ + request.work()) {
-      request_start_ += request.work();
-      request = Request<S>(batch_, ++index_);
+  WS_DEVICE Split split() const {
+    const u32 start = position_ - segment_.first_tile, last = start + segment_.request.tiles() - 1;
+    const u32 first_rank = start / share_;
+    return {first_rank, last / share_ - first_rank + 1, u32(segment_.first_out_row()),
+            u32(segment_.rows())};
+  }
+
+  // Moves to the next segment, if there is one.
+  WS_DEVICE bool advance() {
+    position_ += segment_.tiles;
+    if (done()) return false;
+    Request<S> request = segment_.request;
+    int first_row = segment_.first_row + S::kPassRows;
+    for (; first_row >= request.rows(); first_row = 0) {
+      request = Request<S>(batch_, Bounds<S>(batch_, ++index_));
     }
-    const int offset = position_ - request_start_;
-    const int pass = offset < request.tiles() ? 0 : u32(offset) / request.tiles();
-    const int pass_start = request_start_ + pass * request.tiles();
-    const int pass_end = pass_start + request.tiles();
-    const int first_tile = position_ - pass_start;
-    const int tiles = smaller(pass_end, end_) - position_;
-    const u32 first_workgroup = u32(pass_start) / share_;
-    const u32 parts = u32(pass_end - 1) / share_ - first_workgroup + 1;
-    position_ += tiles;
-    return {request, pass * S::kPassRows, first_tile, tiles, first_workgroup, parts};
+    enter(request, first_row, 0);
+    return true;
   }
 
  private:
-  // The work of request `first + lane`; none past the batch's end.
-  WS_DEVICE int lane_work(int first) const {
-    const int index = first + lane_index();
-    const int work = Request<S>(batch_, smaller(index, batch_.requests - 1)).work();
-    return work * (index < batch_.requests);
+  // A request in each lane, from `index_` on, and its stretch of the line of tiles.
+  struct Window {
+    Request<S> request;
+    int starts, ends;
+
+    WS_DEVICE Window(const Schedule& schedule, const Bounds<S>& bounds, int start)
+        : request(schedule.batch_, bounds) {
+      const int work = schedule.lane_work(request, schedule.index_);
+      ends = start + prefix_sum(work), starts = ends - work;
+    }
+
+    WS_DEVICE int end() const { return read_lane(ends, kWaveLanes - 1); }
+  };
+
+  WS_DEVICE Window seek(Window window) {
+    while (!done() && position_ >= window.end()) {
+      index_ += kWaveLanes;
+      window = Window(*this, lane_bounds(index_), window.end());
+    }
+    return window;
   }
 
-  WS_DEVICE int total_work(int first_work) const {
+  WS_DEVICE void enter(const Request<S>& request, int first_row, int first_tile) {
+    segment_ = {request, first_row, first_tile,
+                smaller(request.tiles() - first_tile, end_ - position_)};
+  }
+
+  // Of request `first + lane`. Lanes past the batch's end repeat its last request, without work.
+  WS_DEVICE Bounds<S> lane_bounds(int first) const {
+    return {batch_, smaller(first + lane_index(), u32(batch_.requests - 1))};
+  }
+  WS_DEVICE int lane_work(const Request<S>& request, int first) const {
+    return request.work() * (first + int(lane_index()) < batch_.requests);
+  }
+
+  // Of all requests past the first kWaveLanes.
+  WS_DEVICE int later_work() const {
     constexpr int kUnroll = 3;  // These share a trip to memory.
-    int total = first_work;
+    int total = 0;
     for (int first = kWaveLanes; first < batch_.requests; first += kUnroll * kWaveLanes) {
 #pragma unroll
-      for (int n = 0; n < kUnroll; ++n) total += lane_work(first + n * kWaveLanes);
+      for (int n = 0; n < kUnroll; ++n) {
+        const int next = first + n * kWaveLanes;
+        total += lane_work(Request<S>(batch_, lane_bounds(next)), next);
+      }
       pin(total);  // Or clang vectorises the loop, and runs out of scalar registers.
     }
     return uniform(reduce_neighbours<kWaveLanes>(total, Sum{}));
   }
 
-  // Moves to the request that holds `position_`.
-  WS_DEVICE void seek(int first_work) {
-    for (int work = first_work;; work = lane_work(index_)) {
-      const int ends = request_start_ + prefix_sum(work);
-      const int passed = count_lanes(ends <= position_);
-      if (passed > 0) request_start_ = read_lane(ends, passed - 1);
-      index_ += passed;
-      if (passed < kWaveLanes) return;
-    }
-  }
-
   const Batch batch_;
   u32 share_;
-  int position_;  // On the line of tiles, as are the next two.
+  int position_;  // Where the segment starts on the line of tiles.
   int end_;
-  int request_start_ = 0;
-  int index_ = 0;
+  int index_ = 0;  // Of the segment's request.
+  Segment<S> segment_;
 };
 
 }  // namespace ws::mla

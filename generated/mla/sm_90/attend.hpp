@@ -20,8 +20,15 @@ struct Workspace {
   f32x4 weights[S::kGroups][kSubtiles][kLaneRows][kWaveLanes];
 };
 
+struct Opened {};
+
 template <class S, class Source>
-WS_DEVICE void attend(Workspace<S>& shared, const Queries& queries, const KvCache& cache,
+WS_DEVICE Opened open(Workspace<S>&, const Queries&, const KvCache&, const Segment<S>&) {
+  return {};
+}
+
+template <class S, class Source>
+WS_DEVICE void attend(Workspace<S>& shared, Opened, const Queries& queries, const KvCache& cache,
                       const Segment<S>& segment, RowPart<S> (&rows)[kLaneRows]) {
   constexpr int kAhead = S::kStages - 1;
   Source source(cache, segment);
@@ -92,7 +99,7 @@ WS_DEVICE void attend(Workspace<S>& shared, const Queries& queries, const KvCach
     // Its barrier also frees the workspace for the next segment.
     const RowTotal total = softmaxes[n].finish(exchange);
     const typename Sums<S>::Row own{sums, n};
-    rows[n] = normalise<S>(own, total, segment.request.spoiler(), scales.values);
+    rows[n] = normalise<S>(own, total, segment.request.spoiler, scales.values);
   }
 }
 

@@ -13,9 +13,9 @@ struct mla_h128_q1_bf16_bf16_d512r64_p1 {
   static constexpr int kGroups = 2;
   static constexpr int kWaves = 8;
   static constexpr int kStages = 2;
-  static constexpr int kLeastTiles = 4;
-  static constexpr int kLdsBytes = 194192;
-  static constexpr int kPartBytes = 69632;
+  static constexpr int kLeastTiles = 1;
+  static constexpr int kLdsBytes = 194224;
+  static constexpr int kPartBytes = 65792;
 };
 
 WS_MLA_DECODE(mla_h128_q1_bf16_bf16_d512r64_p1_contiguous, mla_h128_q1_bf16_bf16_d512r64_p1, ContiguousSource)

@@ -13,9 +13,9 @@ struct mla_h8_q1_fp8_fp8_d512r64_p1 {
   static constexpr int kGroups = 1;
   static constexpr int kWaves = 4;
   static constexpr int kStages = 2;
-  static constexpr int kLeastTiles = 4;
-  static constexpr int kLdsBytes = 97360;
-  static constexpr int kPartBytes = 34816;
+  static constexpr int kLeastTiles = 1;
+  static constexpr int kLdsBytes = 97392;
+  static constexpr int kPartBytes = 32896;
 };
 
 WS_MLA_DECODE(mla_h8_q1_fp8_fp8_d512r64_p1_contiguous, mla_h8_q1_fp8_fp8_d512r64_p1, ContiguousSource)

@@ -3,9 +3,19 @@
 // From a segment's sums to the output.
 #pragma once
 
-#include "merge.hpp"
+#include "schedule.hpp"
+#include "softmax.hpp"
 
 namespace ws::mla {
+
+// A lane's share of one row: the output that the tokens seen so far would give.
+template <class S>
+struct RowPart {
+  static constexpr int kQuads = S::kSliceChannels / 16;
+
+  RowTotal total;
+  f32x4 means[kQuads];
+};
 
 // `sums` gives the lane's `values(quad)`, and in `weight()` the sum of the weights as the matrix
 // product saw them. Dividing by that, not by the exact mass, cancels a dominant weight's rounding.
@@ -42,6 +52,18 @@ WS_DEVICE void clear_tokens(const Outputs& outputs, int begin, int end, u32 work
       store(outputs.out + u64(row) * S::kLatentDim + channel, u32x4{});
     }
     if (outputs.lse && thread_index() == 0) outputs.lse[row] = -kInfinity;
+  }
+}
+
+template <class S>
+WS_DEVICE void clear_unowned(const Outputs& outputs, const Batch& batch, const Scratch& scratch) {
+  const auto boundary = [&](int index) {
+    return smaller(larger(load_invariant(batch.qo_indptr + index), 0), batch.query_tokens);
+  };
+  const int first = boundary(0), end = boundary(batch.requests);
+  if (first > 0 || end < batch.query_tokens) [[unlikely]] {
+    clear_tokens<S>(outputs, 0, first, scratch.workgroups);
+    clear_tokens<S>(outputs, end, batch.query_tokens, scratch.workgroups);
   }
 }
 

@@ -97,10 +97,20 @@ struct Outputs {
   float* lse;  // Null unless it is wanted.
 };
 
+// A workgroup's place in the schedule. Workgroups are dealt to the dies in turn, and this puts runs
+// of neighbours on one die, where they find each other's parts in L2. Only speed relies on that.
+WS_DEVICE u32 rank_among(u32 workgroups) {
+  constexpr u32 kDies = 1, kRun = 8, kRound = kDies * kRun;
+  const u32 id = workgroup_x();
+  const u32 dealt = id / kRound * kRound + id % kDies * kRun + id / kDies % kRun;
+  return id < workgroups / kRound * kRound ? dealt : id;
+}
+
 struct Scratch {
   void* parts;
   u32* counters;
   u32 workgroups;
+  u32 rank = rank_among(workgroups);
 };
 
 }  // namespace ws::mla

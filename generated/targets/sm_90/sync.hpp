@@ -35,6 +35,26 @@ WS_DEVICE void issue_loads() {
 template <class T>
 WS_DEVICE void load_argument(T) {}
 
+WS_DEVICE void finish_stores() {}
+
+WS_DEVICE u32 release_and_add(u32* counter, u32 amount) {
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %0;"
+               : "+r"(amount)
+               : "l"(counter)
+               : "memory");
+  return amount;
+}
+
+WS_DEVICE u32 acquire(const u32* counter) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+}
+
+WS_DEVICE void add_to_counter(u32* counter, u32 amount) { atomicAdd(counter, amount); }
+
+WS_DEVICE void let_others_load() {}
+
 // The atomic releases and acquires for the whole workgroup, through the barriers round it.
 WS_DEVICE bool arrive_last(u32* counter, u32 expected, u32& ticket) {
   sync_workgroup();

@@ -64,6 +64,7 @@ WS_DEVICE void wait_for_products() { asm volatile("s_nop 7"); }
 WS_DEVICE float smaller(float a, float b) { return __builtin_fminf(a, b); }
 WS_DEVICE float larger(float a, float b) { return __builtin_fmaxf(a, b); }
 
+WS_DEVICE u32 bit_width(u32 x) { return x ? 32 - __builtin_clz(x) : 0; }
 WS_DEVICE int count_bits(u64 mask) { return __builtin_popcountll(mask); }
 
 WS_DEVICE float round_up(float x) { return __builtin_ceilf(x); }

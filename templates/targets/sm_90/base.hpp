@@ -47,6 +47,7 @@ WS_DEVICE void pin(T&) {}
 
 WS_DEVICE float smaller(float a, float b) { return fminf(a, b); }
 WS_DEVICE float larger(float a, float b) { return fmaxf(a, b); }
+WS_DEVICE u32 bit_width(u32 x) { return 32 - __clz(x); }
 WS_DEVICE int count_bits(u64 mask) { return __popcll(mask); }
 WS_DEVICE float round_up(float x) { return ceilf(x); }
 WS_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
