@@ -20,6 +20,7 @@ except ImportError:
 
 ROOT = Path(__file__).resolve().parent.parent
 PYTHON = ROOT / ".venv" / "bin" / "python"
+FIND_CLANG = ROOT / "codegen" / "simulator" / "toolchain.py"
 TORCH = "torch==2.13.0"
 CLANG_PACKAGES = ("clang-22", "lld-22", "llvm-22")
 HIP_PREFIXES = (os.environ.get("ROCM_PATH", "/opt/rocm"), "/usr")
@@ -39,6 +40,8 @@ def main(extras: Sequence[str]) -> None:
         sys.exit(1)
     if "dev" in extras and not has_hip_build_tools():
         apt_install(("g++", "libamdhip64-dev"), "HIP headers or g++, which some tests need")
+    if "dev" in extras and not has_offload_bundler():
+        apt_install(("clang-tools-22",), "clang-offload-bundler, which some tests need")
 
 
 def create_venv() -> None:
@@ -60,11 +63,15 @@ def pip_install(requirements: Sequence[str]) -> None:
 
 def has_clang() -> bool:
     """Whether the simulator finds a compiler. One that the user chose has to work."""
-    finder = ROOT / "codegen" / "simulator" / "toolchain.py"
     if os.environ.get("WAVESMITH_CLANG"):
-        run(PYTHON, finder)
+        run(PYTHON, FIND_CLANG)
         return True
-    return succeeds(PYTHON, finder)
+    return succeeds(PYTHON, FIND_CLANG)
+
+
+def has_offload_bundler() -> bool:
+    clang = subprocess.check_output([PYTHON, FIND_CLANG], text=True).strip()
+    return Path(clang).resolve().with_name("clang-offload-bundler").exists()
 
 
 def has_hip_build_tools() -> bool:

@@ -48,6 +48,8 @@ class Rocm:
     def __init__(self, folder):
         if torch.version.hip is not None:
             pytest.skip("this torch has loaded the real HIP runtime")
+        bundler = find_clang().resolve().with_name("clang-offload-bundler")
+        require(bundler.exists(), f"needs {bundler}, from Debian's clang-tools")
         self.home = folder / "rocm"
         self.cache = folder / "build cache"
         for name in ("bin", "include", "lib"):
