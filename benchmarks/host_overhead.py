@@ -1,12 +1,12 @@
 """Measures the host's time for one eager call of each operation. It needs a GPU.
 
-Run it from the repository's root: `python -m benchmarks.host_overhead`.
+Run it from the repository's root: `python -m benchmarks.host_overhead [PART OF A NAME ...]`.
 """
 
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -32,7 +32,7 @@ def microseconds(call: Callable[[], object]) -> float:
     return statistics.median(times) / BURST * 1e6
 
 
-def main() -> None:
+def main(parts: Sequence[str]) -> None:
     catalog = load_specs(Path(__file__).parents[1] / "specs")
     machine = find_machine(catalog)
     if machine.gpu is None:
@@ -42,7 +42,8 @@ def main() -> None:
     print(f"{microseconds(lambda: x @ x.T):6.1f}  x @ x.T in torch, for comparison")
     for kernel in catalog.kernels:
         is_shown = any(Path(file).stem in ("demo", "leaderboard") for file in kernel.workloads)
-        if is_shown and kernel.target.name == machine.target:
+        is_chosen = not parts or any(part in kernel.name for part in parts)
+        if is_shown and is_chosen and kernel.target.name == machine.target:
             family, spec = kernel.family, kernel.spec
             listed = (workload for some in kernel.workloads.values() for workload in some)
             workload = next(listed, family.verification().small_workload(spec))
@@ -51,4 +52,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

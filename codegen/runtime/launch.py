@@ -1,7 +1,6 @@
 """A launch as data, and the choice of the backend that carries it out."""
 
 import ctypes
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -52,6 +51,8 @@ Interceptor = Callable[[torch.device, Backend], Backend]
 _override: ContextVar[Backend | None] = ContextVar("wavesmith_backend", default=None)
 _interceptor: ContextVar[Interceptor | None] = ContextVar("wavesmith_interceptor", default=None)
 
+_gpus: dict[torch.device, Backend] = {}
+
 
 def use_backend(backend: Backend) -> AbstractContextManager[None]:
     """Send this thread's calls on CPU tensors to `backend`."""
@@ -65,7 +66,7 @@ def intercept(interceptor: Interceptor) -> AbstractContextManager[None]:
 
 def backend_for(device: torch.device) -> Backend:
     """The backend that runs kernels on tensors of `device`."""
-    backend, interceptor = _device_backend(device), _interceptor.get()
+    backend, interceptor = _gpus.get(device) or _device_backend(device), _interceptor.get()
     return backend if interceptor is None else interceptor(device, backend)
 
 
@@ -80,7 +81,11 @@ def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
 
 def _device_backend(device: torch.device) -> Backend:
     if device.type == "cuda":  # torch's name for AMD GPUs too
-        return _gpu_backend(torch.cuda.current_device() if device.index is None else device.index)
+        from .gpu import GpuBackend  # it imports this module
+
+        if device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        return _gpus.get(device) or _gpus.setdefault(device, GpuBackend(device))
     backend = _override.get()
     if device.type == "cpu" and backend is not None:
         return backend
@@ -91,10 +96,3 @@ def _device_backend(device: torch.device) -> Backend:
         f"    with simulate({package}):  # CPU tensors\n"
         "        ..."
     )
-
-
-@functools.cache
-def _gpu_backend(index: int) -> Backend:
-    from .gpu import GpuBackend  # it imports this module
-
-    return GpuBackend(torch.device("cuda", index))

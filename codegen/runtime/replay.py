@@ -2,82 +2,123 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from .gpu import GpuBackend, Place
 from .launch import Backend, backend_for
-from .recording import Recording, UnrecordableError, record
+from .recording import Allocation, Recording, UnrecordableError, record
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _MOST_RECORDINGS = 4096
-_MOST_ALIGNMENT = 64
-_PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
-
-_signature = functools.lru_cache(inspect.signature)
+_SCRATCH_ALIGNMENT = 512  # as from torch's allocator
 
 
 def replayed(dispatcher: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """`dispatcher`, run once for each kind of call and replayed from then on.
+    """`dispatcher`, run once for each kind of call on a GPU and replayed from then on.
 
     Calls are of one kind if they differ only in their tensors' values and in their addresses, by
     multiples of 64 bytes. So `dispatcher` must do all its work through its backend.
     """
-    replays: dict[tuple[Any, ...], _Replay | None] = {}
+    parameters = inspect.signature(dispatcher).parameters
+    numbers = {name for name, one in parameters.items() if one.annotation in (int, float, bool)}
+    # A key of None is a call that cannot be described, a value one that cannot be replayed.
+    replays: dict[bytes | None, _Replay | None] = {}
+    describe: Callable[..., tuple[bytes | None, list[torch.Tensor]]] | None = None
+
+    def learn(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal describe
+        tensors = [one for one in (*args, *kwargs.values()) if isinstance(one, torch.Tensor)]
+        named = dict(zip(parameters, args, strict=False)) | kwargs
+        reads_a_value = any(isinstance(named.get(name), torch.Tensor) for name in numbers)
+        if reads_a_value or not tensors or (gpu := _gpu_for(tensors[0])) is None:
+            return dispatcher(*args, **kwargs)
+        # A bad call raises here, before anything is compiled.
+        recording = _record(dispatcher, args, kwargs, tensors)
+        replay = _Replay(recording, gpu, len(tensors)) if recording else None
+        describe = gpu.launcher.describe
+        kind, _ = gpu.launcher.describe(torch.Tensor, args, kwargs)
+        if len(replays) >= _MOST_RECORDINGS:
+            replays.clear()
+        replays[kind] = replay if kind else None
+        return replay.run(gpu, tensors) if replay else dispatcher(*args, **kwargs)
 
     @functools.wraps(dispatcher)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        inputs: list[torch.Tensor] = []
-        traits: list[Any] = [*kwargs]
-        for one in (*args, *kwargs.values()):
-            if type(one) in _PLAIN_TYPES:
-                traits.append(one)
-            elif isinstance(one, torch.Tensor):
-                inputs.append(one)
-                offset = one.data_ptr() % _MOST_ALIGNMENT
-                traits += one.shape, one.stride(), one.dtype, one.device, offset
-            else:
-                return dispatcher(*args, **kwargs)
-        kind = tuple(traits)
+        if describe is None:  # It comes with the launcher, which only a GPU needs.
+            return learn(args, kwargs)
+        kind, tensors = describe(torch.Tensor, args, kwargs)
         replay = replays.get(kind)
-        if replay is None and kind not in replays:
-            if len(replays) >= _MOST_RECORDINGS:
-                replays.clear()
-            replay = replays[kind] = _record(dispatcher, args, kwargs, inputs)
         if replay is not None:
             backend = backend_for(replay.recording.device)
             if backend.target == replay.recording.target:
-                return replay.run(backend, inputs)
-        return dispatcher(*args, **kwargs)
+                return replay.run(backend, tensors)
+        return dispatcher(*args, **kwargs) if kind in replays else learn(args, kwargs)
 
     return call
 
 
 class _Replay:
-    def __init__(self, recording: Recording) -> None:
-        self.recording = recording
-        self._bound: dict[Backend, list[Callable[[Sequence[torch.Tensor]], None]]] = {}
+    """A recording, made ready for one GPU."""
 
-    def run(self, backend: Backend, slots: list[torch.Tensor]) -> Any:
-        recording = self.recording
-        for kind, shape, dtype in recording.allocations:
-            allocate = getattr(backend, kind)
-            slots.append(allocate(*shape) if kind == "counters" else allocate(shape, dtype))
-        if hasattr(backend, "bind"):  # The GPU's shortcut.
-            if backend not in self._bound:
-                self._bound[backend] = [backend.bind(*step) for step in recording.steps]
-            for launch in self._bound[backend]:
-                launch(slots)
-        else:
-            for step in recording.steps:
-                backend.run(step.filled(slots))
+    def __init__(self, recording: Recording, gpu: GpuBackend, inputs: int) -> None:
+        self.recording = recording
+        self._gpu = gpu
+        self._allocators, places = _lay_out(recording.allocations, gpu, inputs)
+        self._launches = [
+            gpu.bind(launch, {position: places[slot] for position, slot in pointers})
+            for launch, pointers in recording.steps
+        ]
+        self._results = [(places[slot].tensor, shape) for slot, shape in recording.results]
+
+    def run(self, backend: Backend, tensors: list[torch.Tensor]) -> Any:
+        if backend is not self._gpu:
+            return self.recording.play(backend, tensors)
+        for allocate in self._allocators:
+            tensors.append(allocate())
+        for launch in self._launches:
+            launch(tensors)
         results = []
-        for slot, view in recording.results:
-            results.append(slots[slot] if view is None else slots[slot].view(view))
-        return tuple(results) if recording.returns_tuple else results[0]
+        for index, shape in self._results:
+            results.append(tensors[index] if shape is None else tensors[index].view(shape))
+        return tuple(results) if self.recording.returns_tuple else results[0]
+
+
+def _lay_out(
+    allocations: Sequence[Allocation], gpu: GpuBackend, inputs: int
+) -> tuple[list[Callable[[], torch.Tensor]], list[Place]]:
+    """What makes the tensors after the inputs, and each slot's place. One holds all the scratch."""
+    allocators: list[Callable[[], torch.Tensor]] = []
+    places = {slot: Place(slot) for slot in range(inputs)}
+    offsets, scratch_bytes = {}, 0
+    for slot, (kind, shape, dtype) in enumerate(allocations, start=inputs):
+        size = math.prod(shape) * dtype.itemsize
+        if kind == "scratch" and size > 0:  # An empty tensor stays a null pointer.
+            offsets[slot] = scratch_bytes
+            scratch_bytes += size + -size % _SCRATCH_ALIGNMENT
+            continue
+        places[slot] = Place(inputs + len(allocators))
+        if kind == "counters":
+            allocators.append(functools.partial(gpu.counters, *shape))
+        else:
+            allocators.append(gpu.allocator(shape, dtype))
+    if offsets:
+        places |= {slot: Place(inputs + len(allocators), at) for slot, at in offsets.items()}
+        allocators.append(gpu.allocator((scratch_bytes,), torch.uint8))
+    return allocators, [places[slot] for slot in sorted(places)]
+
+
+def _gpu_for(tensor: torch.Tensor) -> GpuBackend | None:
+    try:
+        backend = backend_for(tensor.device)
+    except ValueError:  # The dispatcher may have more to say.
+        return None
+    return backend if isinstance(backend, GpuBackend) else None
 
 
 def _record(
@@ -85,13 +126,7 @@ def _record(
     args: Sequence[Any],
     kwargs: dict[str, Any],
     inputs: Sequence[torch.Tensor],
-) -> _Replay | None:
-    parameters = _signature(dispatcher).parameters
-    for name, value in (*zip(parameters, args, strict=False), *kwargs.items()):
-        is_number = name in parameters and parameters[name].annotation in (int, float, bool)
-        if is_number and isinstance(value, torch.Tensor):
-            return None  # Its value will be read.
-
+) -> Recording | None:
     def call(*tensors: torch.Tensor) -> Any:
         unused = iter(tensors)
 
@@ -101,6 +136,6 @@ def _record(
         return dispatcher(*[swap(one) for one in args], **{k: swap(v) for k, v in kwargs.items()})
 
     try:
-        return _Replay(record(call, inputs))
+        return record(call, inputs)
     except UnrecordableError:
         return None

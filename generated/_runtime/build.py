@@ -43,6 +43,7 @@ def build_library(source: Path, target: str) -> Path:
         target,
         platform.machine(),
         torch.__version__,
+        sysconfig.get_config_var("SOABI"),  # The launcher is a Python module.
     ]
     build = functools.partial(_compile, name, text, target)
     return cached_build(name, inputs, compiler_version(toolkit), build)

@@ -4,20 +4,32 @@
 
 import ctypes
 import functools
+import importlib.util
+import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 
 from .build import LAUNCHER, build_library
 from .launch import Launch
 
-_REQUEST = "<QQi3IIIQ"  # struct Request in launcher.cpp
+_REQUEST = "<Qi3III"  # struct Request in launcher.cpp
+_CONSTANT = -1  # in its struct Argument, for no tensor
 _MIN_COUNTERS = 4096
 _SPARE_COUNTERS = 512 * _MIN_COUNTERS  # 8 MiB, enough for 512 graphs
+
+
+class Place(NamedTuple):
+    """An address: `offset` bytes into the tensor of some index."""
+
+    tensor: int
+    offset: int = 0
 
 
 @dataclass(slots=True)
@@ -38,13 +50,35 @@ class GpuBackend:
         self._counters: dict[tuple[int, bool], tuple[int, torch.Tensor]] = {}
         self._spare_counters: torch.Tensor | None = None
 
+    @functools.cached_property
+    def launcher(self) -> ModuleType:
+        """The functions of launcher.cpp."""
+        name, path = "wavesmith_launcher", str(build_library(LAUNCHER, self.target))
+        spec = ModuleSpec(name, ExtensionFileLoader(name, path), origin=path)
+        return importlib.util.module_from_spec(spec)
+
     def output(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         # A size given by name is parsed in two thirds of the time.
         return torch.empty(size=shape, dtype=dtype, device=self._device)
 
-    def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        # torch's allocator reuses freed memory only on the same stream, or in the same graph pool.
-        return torch.empty(size=shape, dtype=dtype, device=self._device)
+    # torch's allocator reuses freed memory only on the same stream, or in the same graph pool.
+    scratch = output
+
+    def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        """A quick way to repeat `output` or `scratch`."""
+        # As Inductor's code does. It skips torch's dispatch, but only serves the current device.
+        empty = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        current_device = getattr(torch._C, "_cuda_getDevice", None)
+        if empty is None or current_device is None:
+            return functools.partial(self.output, shape, dtype)
+        strides = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
+
+        def allocate() -> torch.Tensor:
+            if current_device() == self._index:
+                return empty(shape, strides, dtype)
+            return self.output(shape, dtype)
+
+        return allocate
 
     def counters(self, count: int) -> torch.Tensor:
         """Zeros kept for the current stream, which is what orders the kernels that share them.
@@ -53,7 +87,8 @@ class GpuBackend:
         that the first eager call zeroes; without one, the graph gets a fill.
         """
         stream = self._stream()
-        capture = self._capture_id(stream)
+        # The default stream cannot be captured.
+        capture = self.launcher.capture_id(self._index, stream) if stream else 0
         owner, counters = self._counters.get((stream, capture != 0), (0, None))
         if counters is None or owner != capture or counters.numel() < count:
             counters = self._new_counters(max(count, _MIN_COUNTERS), capturing=capture != 0)
@@ -61,33 +96,31 @@ class GpuBackend:
         return counters
 
     def run(self, launch: Launch) -> None:
-        self.bind(launch, ())(())
+        self.bind(launch, {})([])
 
     def bind(
-        self, launch: Launch, pointers: Sequence[tuple[int, int]]
-    ) -> Callable[[Sequence[torch.Tensor]], None]:
+        self, launch: Launch, pointers: Mapping[int, Place]
+    ) -> Callable[[list[torch.Tensor]], None]:
         """A quick way to repeat `launch` on other tensors.
 
-        Each of `pointers` is the position of an argument, and the index of its tensor.
+        `pointers` says, by an argument's position, where it points among those tensors.
         """
-        formats, constants = _encode_arguments(launch)
+        arguments = _encode_arguments(launch, pointers)
         kernel = self._kernels.get((launch.source, launch.symbol)) or self._load(launch)
+        sizes = *launch.grid, launch.block, launch.lds_bytes
+        try:
+            request = struct.pack(_REQUEST, kernel.handle, self._index, *sizes) + arguments
+        except struct.error:
+            raise self._launch_error(launch, "its sizes must be unsigned 32-bit numbers") from None
         if launch.lds_bytes > kernel.allowed_lds_bytes:
             self._allow_lds(kernel, launch)
-        after_stream = self._index, *launch.grid, launch.block, launch.lds_bytes, len(constants)
-        pack, send = struct.Struct(_REQUEST + formats).pack, self._launcher.wavesmith_launch
+        send, stream = self.launcher.launch, self._stream
 
-        def run(tensors: Sequence[torch.Tensor]) -> None:
-            values = constants.copy()
-            for position, index in pointers:
-                values[position] = tensors[index].data_ptr()
+        def run(tensors: list[torch.Tensor]) -> None:
             try:
-                request = pack(kernel.handle, self._stream(), *after_stream, *values)
-            except struct.error:
-                reason = b"its sizes must be unsigned 32-bit numbers"
-                raise self._launch_error(launch, reason) from None
-            if error := send(request):
-                raise self._launch_error(launch, error)
+                send(request, stream(), tensors)
+            except RuntimeError as error:
+                raise self._launch_error(launch, error) from None
 
         return run
 
@@ -103,31 +136,9 @@ class GpuBackend:
     def _zeros(self, count: int) -> torch.Tensor:
         return torch.zeros(count, dtype=torch.int32, device=self._device)
 
-    @functools.cached_property
-    def _launcher(self) -> ctypes.CDLL:
-        library = ctypes.CDLL(str(build_library(LAUNCHER, self.target)))
-        integer, pointer = ctypes.c_int, ctypes.c_void_p
-        parameters: dict[str, list[Any]] = {
-            "wavesmith_launch": [ctypes.c_char_p],
-            "wavesmith_allow_lds": [integer, pointer, integer],
-            "wavesmith_capture_id": [integer, pointer, pointer],
-        }
-        for name, types in parameters.items():
-            function = getattr(library, name)
-            function.argtypes, function.restype = types, ctypes.c_char_p
-        return library
-
     def _stream(self) -> int:
         # As Triton and Inductor do: torch.cuda.current_stream builds a Stream object each time.
         return torch._C._cuda_getCurrentRawStream(self._index)
-
-    def _capture_id(self, stream: int) -> int:
-        if stream == 0:  # the default stream cannot be captured
-            return 0
-        capture = ctypes.c_uint64()
-        if error := self._launcher.wavesmith_capture_id(self._index, stream, ctypes.byref(capture)):
-            raise RuntimeError(f"cannot query the stream of {self._device}: {error.decode()}")
-        return capture.value
 
     def _load(self, launch: Launch) -> _Kernel:
         library = ctypes.CDLL(str(build_library(launch.source, self.target)))
@@ -139,16 +150,17 @@ class GpuBackend:
         return self._kernels.setdefault((launch.source, launch.symbol), _Kernel(handle))
 
     def _allow_lds(self, kernel: _Kernel, launch: Launch) -> None:
-        if error := self._launcher.wavesmith_allow_lds(
-            self._index, kernel.handle, launch.lds_bytes
-        ):
-            raise self._launch_error(launch, error)
+        allow = self.launcher.allow_lds
+        try:
+            allow(self._index, kernel.handle, launch.lds_bytes)
+        except (RuntimeError, OverflowError) as error:
+            raise self._launch_error(launch, error) from None
         kernel.allowed_lds_bytes = launch.lds_bytes
 
-    def _launch_error(self, launch: Launch, error: bytes) -> RuntimeError:
+    def _launch_error(self, launch: Launch, error: object) -> RuntimeError:
         return RuntimeError(
             f"cannot launch {launch.symbol} on {self._device} (grid {launch.grid}, block "
-            f"{launch.block}, {launch.lds_bytes} bytes of dynamic LDS): {error.decode()}"
+            f"{launch.block}, {launch.lds_bytes} bytes of dynamic LDS): {error}"
         )
 
 
@@ -159,33 +171,34 @@ def _architecture(index: int) -> str:
     return properties.gcnArchName.partition(":")[0]  # as in "gfx950:sramecc+:xnack-"
 
 
-def _encode_arguments(launch: Launch) -> tuple[str, list[int | float]]:
-    """The `struct` formats and the values that put each argument in an 8-byte slot."""
-    formats = ""
+def _encode_arguments(launch: Launch, pointers: Mapping[int, Place]) -> bytes:
+    """A struct Argument of launcher.cpp for each."""
+    formats = "<"
     values: list[int | float] = []
-    for argument in launch.args:
-        if isinstance(argument, int):
+    for position, argument in enumerate(launch.args):
+        tensor = _CONSTANT
+        value: int | float
+        if position in pointers:
+            form, (tensor, value) = "Q", pointers[position]
+        elif isinstance(argument, int):
             if not -(2**31) <= argument < 2**31:
                 raise ValueError(
-                    f"argument {len(values)} of {launch.symbol} is {argument}, beyond int32"
+                    f"argument {position} of {launch.symbol} is {argument}, beyond int32"
                 )
-            formats += "i4x"
-            values.append(argument)
+            form, value = "i4x", argument
         elif isinstance(argument, float):
-            formats += "f4x"
-            values.append(ctypes.c_float(argument).value)  # overflow rounds to infinity
+            form, value = "f4x", ctypes.c_float(argument).value  # overflow rounds to infinity
         elif argument is None:
-            formats += "Q"
-            values.append(0)
+            form, value = "Q", 0
         elif isinstance(argument, torch.Tensor):
-            formats += "Q"
-            values.append(argument.data_ptr())
+            form, value = "Q", argument.data_ptr()
         elif isinstance(argument, ctypes.c_int64):
-            formats += "q"
-            values.append(argument.value)
+            form, value = "q", argument.value
         else:
             raise TypeError(
-                f"argument {len(values)} of {launch.symbol} is a {type(argument).__name__}, "
+                f"argument {position} of {launch.symbol} is a {type(argument).__name__}, "
                 "not a tensor, None, int, float or c_int64"
             )
-    return formats, values
+        formats += form + "q"
+        values += value, tensor
+    return struct.pack(formats, *values)

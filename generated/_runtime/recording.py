@@ -47,6 +47,17 @@ class Recording:
     results: tuple[Returned, ...]
     returns_tuple: bool
 
+    def play(self, backend: Backend, inputs: Sequence[torch.Tensor]) -> Any:
+        """Repeats the call on any backend."""
+        slots = list(inputs)
+        for kind, shape, dtype in self.allocations:
+            allocate = getattr(backend, kind)
+            slots.append(allocate(*shape) if kind == "counters" else allocate(shape, dtype))
+        for step in self.steps:
+            backend.run(step.filled(slots))
+        results = [slots[i] if shape is None else slots[i].view(shape) for i, shape in self.results]
+        return tuple(results) if self.returns_tuple else results[0]
+
 
 class UnrecordableError(Exception):
     """The call used a tensor that does not begin where just one input or allocation does."""

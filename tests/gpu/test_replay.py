@@ -1,12 +1,34 @@
-"""A GEMM whose workgroups meet through counters, recorded eagerly and replayed into a graph."""
+"""Replayed calls on a GPU: eagerly, from several threads and into a graph."""
+
+import inspect
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import generated
 from generated.aiter_compat import supports
+from tests.ops.support import assert_same_bits, every_call, on
 
 pytestmark = pytest.mark.gpu
+
+
+@every_call
+def test_replays_on_the_streams_of_several_threads_give_the_dispatchers_bits(gpu, name, make):
+    public = getattr(generated, name)
+    calls = [on(gpu.device, make(3)) for _ in range(4)]
+    if not supports(public, **calls[0]):
+        pytest.skip(f"no spec of this call has the target {gpu.target}")
+    expected = inspect.unwrap(public)(**on(gpu.device, make(3)))
+    torch.cuda.synchronize()
+
+    def repeat(arguments):
+        with torch.cuda.stream(torch.cuda.Stream(gpu.device)):
+            for _ in range(20):
+                assert_same_bits(public(**arguments), expected)
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        list(pool.map(repeat, calls))
 
 
 def test_a_graph_has_counters_of_its_own(gpu):

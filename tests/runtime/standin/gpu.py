@@ -50,6 +50,7 @@ class Gpu:
     def __init__(self, hip):
         self.hip = hip
         self.launches = []
+        self.quick_allocations = []  # the device and the bytes of each
         self.streams = [0, 0]  # the current stream of each device
         self.architecture = "gfx950:sramecc+:xnack-"
         self._tensors = None  # while serving, the memory that the current launch may touch
@@ -58,7 +59,8 @@ class Gpu:
         slot = ctypes.c_void_p.in_dll(hip, "standin_on_launch")
         slot.value = ctypes.cast(self._callback, ctypes.c_void_p).value
         torch._C._cuda_getCurrentRawStream = self.streams.__getitem__
-        torch.cuda.current_device = lambda: self.current_device
+        torch.cuda.current_device = torch._C._cuda_getDevice = lambda: self.current_device
+        torch._C._dynamo.guards._empty_strided_cuda = self._empty_strided
         torch.cuda.get_device_properties = lambda _: SimpleNamespace(gcnArchName=self.architecture)
 
     @property
@@ -96,14 +98,14 @@ class Gpu:
             def output(self, shape, dtype):
                 return _poisoned(super().output(shape, dtype))
 
-            def scratch(self, shape, dtype):
-                return _poisoned(super().scratch(shape, dtype))
+            scratch = output
 
             def bind(self, launch, pointers):
                 run = super().bind(launch, pointers)
 
                 def run_simulated(tensors):
-                    with gpu.simulating([*launch.args, *(tensors[i] for _, i in pointers)]):
+                    used = (tensors[place.tensor] for place in pointers.values())
+                    with gpu.simulating([*launch.args, *used]):
                         run(tensors)
 
                 return run_simulated
@@ -111,6 +113,11 @@ class Gpu:
         backend = HostMemoryBackend(torch.device("cpu", device))
         with runtime.use_backend(backend):
             yield backend
+
+    def _empty_strided(self, shape, strides, dtype):
+        tensor = torch.empty_strided(shape, strides, dtype=dtype)
+        self.quick_allocations.append((self.current_device, tensor.nbytes))
+        return _poisoned(tensor)
 
     def _on_launch(self, *call):
         try:

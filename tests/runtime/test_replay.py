@@ -1,0 +1,159 @@
+"""Which calls are replayed, and what a replay allocates and sends to the HIP runtime."""
+
+import ctypes
+import struct
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from codegen import runtime
+from codegen.runtime import Launch, backend_for, checks
+from codegen.runtime.recording import Rehearsal
+from codegen.runtime.replay import replayed
+from tests.runtime.standin import Rocm
+
+PROBE = Path(__file__).parent / "kernels/probe.hip"
+
+
+@pytest.fixture(scope="module")
+def serve(tmp_path_factory):
+    rocm = Rocm(tmp_path_factory.mktemp("replay"))
+
+    def serve(scenario, device=0):
+        def served(gpu):
+            with gpu.serving(runtime, device):
+                return scenario(gpu)
+
+        return rocm.run(served)
+
+    return serve
+
+
+def scale(backend, y, gain, x):
+    args = (x.numel(), y, gain / 2, x, ctypes.c_int64(0), None)
+    backend.run(Launch(PROBE, "affine", (2, 3, 4), 64, 0, args))
+    return y
+
+
+def times(x: torch.Tensor, gain: float) -> torch.Tensor:
+    """6 * gain * x, by way of two scratch tensors."""
+    checks.check_tensor("x", x, torch.float32, "count", alignment=16)
+    backend = backend_for(x.device)
+    checks.check_target(backend.target, ["gfx950"])
+    doubled = scale(backend, backend.scratch(x.shape, x.dtype), 2.0, x)
+    tripled = scale(backend, backend.scratch(x.shape, x.dtype), 3.0, doubled)
+    return scale(backend, backend.output(x.shape, x.dtype), float(gain), tripled).view(1, -1)
+
+
+def count_runs(calls):
+    """For each call, whether it reached the dispatcher."""
+    runs = []
+
+    @replayed
+    def allocate(x, *args, **kwargs):
+        runs[-1] = True
+        return backend_for(x.device).output((1,), torch.int32)
+
+    for args, kwargs in calls:
+        runs.append(False)
+        allocate(*args, **kwargs)
+    return runs
+
+
+def test_calls_that_differ_in_anything_but_values_and_addresses_are_of_different_kinds(serve):
+    def calls():
+        x = torch.empty(4, 64)
+        tensors = [x, x[:2], x[:, :8], x.T, x.view(64, 4), x.view(2, 2, 64), x[0, 0], x[:0]]
+        tensors += [x.view(torch.int32), x[:, 1:9], x[:, 8:16], x.to("meta")]
+        scalars = [None, False, True, 0, 1, 2**32, 0.0, -0.0, 1.0, 1 + 2**-52, "", "a", "ab", "é"]
+        yield from (((x, one), {}) for one in (*tensors, *scalars))
+        yield from (((x, *more), {}) for more in [(), ("a", "b"), ("a", 1), ("ab", "")])
+        yield from (((x,), named) for named in [{"a": 1}, {"b": 1}, {"a": 1, "b": 1}, {"a": x}])
+
+    first, second = [*calls()], [*calls()]
+    runs = serve(lambda gpu: count_runs(first + second))
+    assert runs == [True] * len(first) + [False] * len(second)
+
+
+def test_a_subclass_of_tensor_is_replayed_too(serve):
+    calls = [((x,), {}) for x in (torch.ones(3), torch.nn.Parameter(torch.ones(3)))]
+    assert serve(lambda gpu: count_runs(calls)) == [True, False]
+
+
+def test_a_call_that_cannot_be_described_is_never_replayed(serve):
+    class Number(float):
+        pass
+
+    odd = [[1], 2**64, Number(1), "\ud800", "long" * 2000, torch.eye(2).to_sparse()]
+    calls = [((torch.ones(3), one), {}) for one in odd] * 2
+    assert serve(lambda gpu: count_runs(calls)) == [True] * len(calls)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (lambda x: x.new_empty(9)[1:], ValueError, "misaligned"),
+        (lambda x: x.new_empty(16)[::2], ValueError, "strides"),
+        (lambda x: x.int(), TypeError, "dtype"),
+        (lambda x: x.to("meta"), ValueError, "device"),
+        (lambda x: [x], TypeError, "must be a tensor"),
+    ],
+)
+def test_a_good_call_does_not_excuse_a_bad_one(serve, spoil, error, message):
+    def scenario(gpu):
+        call, x = replayed(times), torch.ones(8)
+        call(x, 1.0)
+        call(spoil(x), 1.0)
+
+    with pytest.raises(error, match=message):
+        serve(scenario)
+
+
+def test_a_number_given_as_a_tensor_is_read_every_time(serve):
+    def scenario(gpu):
+        call = replayed(times)
+        return [call(torch.ones(1), gain).item() for gain in (1.0, *torch.tensor([2.0, 3.0]))]
+
+    assert serve(scenario) == [6, 12, 18]
+
+
+def test_one_allocation_holds_all_the_scratch(serve):
+    inputs = [torch.arange(200.0), -torch.arange(200.0)]
+
+    def scenario(gpu):
+        call = replayed(times)
+        return [call(x, 0.5) for x in inputs], gpu.quick_allocations, gpu.launches[-2].arguments
+
+    results, allocations, middle = serve(scenario)
+    assert all(torch.equal(y, 3 * x[None]) for y, x in zip(results, inputs, strict=True))
+    assert allocations == [(0, 800), (0, 2048)] * 2
+    _, tripled, _, doubled = struct.unpack_from("iPfP", middle)
+    assert tripled - doubled == 1024
+
+
+@pytest.mark.parametrize("obstacle", ["another device is current", "torch lacks the shortcut"])
+def test_allocation_falls_back_on_torch_empty(serve, obstacle):
+    device = int(obstacle == "another device is current")
+
+    def scenario(gpu):
+        if obstacle == "torch lacks the shortcut":
+            del torch._C._dynamo.guards._empty_strided_cuda
+        return replayed(times)(torch.ones(1), 1.0).item(), gpu.quick_allocations, gpu.launches
+
+    result, allocations, launches = serve(scenario, device)
+    assert (result, allocations, {one.device for one in launches}) == (6, [], {device})
+
+
+def test_other_backends_get_the_recording_only_on_its_architecture(serve):
+    def scenario(gpu):
+        call, x, rehearsal = replayed(times), torch.ones(8), Rehearsal()
+        call(x, 1.0)
+        assert rehearsal.of(lambda: call(x, 1.0)).shape == (1, 8)
+        older = runtime.use_backend(SimpleNamespace(target="gfx942"))
+        with older, pytest.raises(checks.UnsupportedError, match="gfx942"):
+            call(x, 1.0)
+        return len(rehearsal.launches), len(gpu.launches)
+
+    assert serve(scenario) == (3, 3)
