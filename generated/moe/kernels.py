@@ -21,6 +21,7 @@ class Key(NamedTuple):
 
 class Tiling(NamedTuple):
     rows: int
+    workgroups: int  # In the down stage, for each chunk of tokens.
     threads: int
     dynamic_lds_bytes: int
 
@@ -28,20 +29,15 @@ class Tiling(NamedTuple):
 class Tier(NamedTuple):
     name: str
     least_tokens: int
+    chunk_tokens: int  # The most whose sums fit in LDS.
     gate_up: Tiling
     down: Tiling
 
 
-class Sizes(NamedTuple):
-    gate_up_workgroups: int
-    down_workgroups: int  # For each chunk of tokens.
-    chunk_tokens: int  # The most whose sums fit in LDS.
-    packed: bool  # Whether activations lie in scratch memory as MXFP4, rather than bf16.
-
-
 class Kernel(NamedTuple):
     name: str
-    sizes: Sizes
+    packed: bool  # Whether activations lie in scratch memory as MXFP4, rather than bf16.
+    row_multiple: int  # If more than 1, their rows are padded to it and x is always copied.
     tiers: tuple[Tier, ...]
 
 
@@ -50,166 +46,508 @@ KERNELS: dict[Key, Kernel] = {
         "gfx950", 128, 4, 2880, 2880, "shuffled", "rceil", "even", "swiglu_clamped", True, "bf16"
     ): Kernel(
         "moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias",
-        Sizes(gate_up_workgroups=256, down_workgroups=96, chunk_tokens=1024, packed=False),
+        packed=False,
+        row_multiple=1,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(16, 512, 0), down=Tiling(16, 256, 0)),
-            Tier("medium", 33, gate_up=Tiling(16, 512, 0), down=Tiling(16, 256, 0)),
-            Tier("large", 129, gate_up=Tiling(16, 512, 0), down=Tiling(32, 256, 0)),
+            Tier(
+                "small",
+                1,
+                1024,
+                gate_up=Tiling(16, 256, 512, 0),
+                down=Tiling(16, 96, 256, 0),
+            ),
+            Tier(
+                "medium",
+                33,
+                1024,
+                gate_up=Tiling(16, 256, 512, 0),
+                down=Tiling(16, 96, 256, 0),
+            ),
+            Tier(
+                "large",
+                129,
+                1024,
+                gate_up=Tiling(16, 256, 512, 0),
+                down=Tiling(32, 96, 256, 0),
+            ),
         ),
     ),
     Key("gfx950", 128, 8, 4096, 384, "shuffled", "rceil", "even", "silu", False, "mxfp4"): Kernel(
         "moe_e128_k8_d4096_i384_shuffled_mxfp4_rceil_even_silu",
-        Sizes(gate_up_workgroups=256, down_workgroups=128, chunk_tokens=1024, packed=True),
+        packed=True,
+        row_multiple=1,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(16, 512, 0), down=Tiling(16, 256, 0)),
-            Tier("medium", 33, gate_up=Tiling(16, 512, 0), down=Tiling(16, 256, 0)),
-            Tier("large", 129, gate_up=Tiling(48, 512, 0), down=Tiling(80, 256, 0)),
+            Tier(
+                "small",
+                1,
+                1024,
+                gate_up=Tiling(16, 256, 512, 0),
+                down=Tiling(16, 128, 256, 0),
+            ),
+            Tier(
+                "medium",
+                33,
+                1024,
+                gate_up=Tiling(16, 256, 512, 0),
+                down=Tiling(16, 128, 256, 0),
+            ),
+            Tier(
+                "large",
+                129,
+                1024,
+                gate_up=Tiling(48, 256, 512, 0),
+                down=Tiling(80, 128, 256, 0),
+            ),
         ),
     ),
     Key("gfx950", 257, 9, 4096, 1024, "shuffled", "even", "away", "silu", False, "mxfp4"): Kernel(
         "moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu",
-        Sizes(gate_up_workgroups=256, down_workgroups=128, chunk_tokens=1024, packed=True),
+        packed=True,
+        row_multiple=1,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(16, 512, 0), down=Tiling(16, 256, 0)),
-            Tier("medium", 33, gate_up=Tiling(16, 512, 0), down=Tiling(16, 256, 0)),
-            Tier("large", 129, gate_up=Tiling(48, 512, 0), down=Tiling(48, 256, 0)),
+            Tier(
+                "small",
+                1,
+                1024,
+                gate_up=Tiling(16, 256, 512, 0),
+                down=Tiling(16, 128, 256, 0),
+            ),
+            Tier(
+                "medium",
+                33,
+                1024,
+                gate_up=Tiling(16, 256, 512, 0),
+                down=Tiling(16, 128, 256, 0),
+            ),
+            Tier(
+                "large",
+                129,
+                1024,
+                gate_up=Tiling(48, 256, 512, 0),
+                down=Tiling(48, 128, 256, 0),
+            ),
         ),
     ),
     Key("gfx950", 257, 9, 7168, 256, "shuffled", "even", "away", "silu", False, "mxfp4"): Kernel(
         "moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu",
-        Sizes(gate_up_workgroups=256, down_workgroups=224, chunk_tokens=1024, packed=True),
+        packed=True,
+        row_multiple=1,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(16, 512, 0), down=Tiling(16, 256, 0)),
-            Tier("medium", 33, gate_up=Tiling(16, 512, 0), down=Tiling(16, 256, 0)),
-            Tier("large", 129, gate_up=Tiling(48, 512, 0), down=Tiling(48, 256, 0)),
+            Tier(
+                "small",
+                1,
+                1024,
+                gate_up=Tiling(16, 256, 512, 0),
+                down=Tiling(16, 224, 256, 0),
+            ),
+            Tier(
+                "medium",
+                33,
+                1024,
+                gate_up=Tiling(16, 256, 512, 0),
+                down=Tiling(16, 224, 256, 0),
+            ),
+            Tier(
+                "large",
+                129,
+                1024,
+                gate_up=Tiling(48, 256, 512, 0),
+                down=Tiling(48, 224, 256, 0),
+            ),
         ),
     ),
     Key("gfx950", 257, 9, 7168, 256, "shuffled", "rceil", "even", "silu", False, "mxfp4"): Kernel(
         "moe_e257_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu",
-        Sizes(gate_up_workgroups=256, down_workgroups=224, chunk_tokens=1024, packed=True),
+        packed=True,
+        row_multiple=1,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(16, 512, 0), down=Tiling(16, 256, 0)),
-            Tier("medium", 33, gate_up=Tiling(16, 512, 0), down=Tiling(16, 256, 0)),
-            Tier("large", 129, gate_up=Tiling(48, 512, 0), down=Tiling(48, 256, 0)),
+            Tier(
+                "small",
+                1,
+                1024,
+                gate_up=Tiling(16, 256, 512, 0),
+                down=Tiling(16, 224, 256, 0),
+            ),
+            Tier(
+                "medium",
+                33,
+                1024,
+                gate_up=Tiling(16, 256, 512, 0),
+                down=Tiling(16, 224, 256, 0),
+            ),
+            Tier(
+                "large",
+                129,
+                1024,
+                gate_up=Tiling(48, 256, 512, 0),
+                down=Tiling(48, 224, 256, 0),
+            ),
         ),
     ),
     Key("gfx950", 33, 9, 7168, 2048, "shuffled", "even", "away", "silu", False, "mxfp4"): Kernel(
         "moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu",
-        Sizes(gate_up_workgroups=256, down_workgroups=224, chunk_tokens=1024, packed=True),
+        packed=True,
+        row_multiple=1,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(16, 512, 0), down=Tiling(16, 256, 0)),
-            Tier("medium", 33, gate_up=Tiling(48, 512, 0), down=Tiling(48, 256, 0)),
-            Tier("large", 129, gate_up=Tiling(48, 512, 0), down=Tiling(80, 256, 0)),
+            Tier(
+                "small",
+                1,
+                1024,
+                gate_up=Tiling(16, 256, 512, 0),
+                down=Tiling(16, 224, 256, 0),
+            ),
+            Tier(
+                "medium",
+                33,
+                1024,
+                gate_up=Tiling(48, 256, 512, 0),
+                down=Tiling(48, 224, 256, 0),
+            ),
+            Tier(
+                "large",
+                129,
+                1024,
+                gate_up=Tiling(48, 256, 512, 0),
+                down=Tiling(80, 224, 256, 0),
+            ),
         ),
     ),
     Key("gfx950", 33, 9, 7168, 512, "shuffled", "even", "away", "silu", False, "mxfp4"): Kernel(
         "moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu",
-        Sizes(gate_up_workgroups=256, down_workgroups=224, chunk_tokens=1024, packed=True),
+        packed=True,
+        row_multiple=1,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(16, 512, 0), down=Tiling(16, 256, 0)),
-            Tier("medium", 33, gate_up=Tiling(48, 512, 0), down=Tiling(48, 256, 0)),
-            Tier("large", 129, gate_up=Tiling(48, 512, 0), down=Tiling(80, 256, 0)),
+            Tier(
+                "small",
+                1,
+                1024,
+                gate_up=Tiling(16, 256, 512, 0),
+                down=Tiling(16, 224, 256, 0),
+            ),
+            Tier(
+                "medium",
+                33,
+                1024,
+                gate_up=Tiling(48, 256, 512, 0),
+                down=Tiling(48, 224, 256, 0),
+            ),
+            Tier(
+                "large",
+                129,
+                1024,
+                gate_up=Tiling(48, 256, 512, 0),
+                down=Tiling(80, 224, 256, 0),
+            ),
         ),
     ),
     Key("gfx950", 385, 9, 7168, 256, "shuffled", "rceil", "even", "silu", False, "mxfp4"): Kernel(
         "moe_e385_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu",
-        Sizes(gate_up_workgroups=256, down_workgroups=224, chunk_tokens=1024, packed=True),
+        packed=True,
+        row_multiple=1,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(16, 512, 0), down=Tiling(16, 256, 0)),
-            Tier("medium", 33, gate_up=Tiling(16, 512, 0), down=Tiling(16, 256, 0)),
-            Tier("large", 129, gate_up=Tiling(48, 512, 0), down=Tiling(48, 256, 0)),
+            Tier(
+                "small",
+                1,
+                1024,
+                gate_up=Tiling(16, 256, 512, 0),
+                down=Tiling(16, 224, 256, 0),
+            ),
+            Tier(
+                "medium",
+                33,
+                1024,
+                gate_up=Tiling(16, 256, 512, 0),
+                down=Tiling(16, 224, 256, 0),
+            ),
+            Tier(
+                "large",
+                129,
+                1024,
+                gate_up=Tiling(48, 256, 512, 0),
+                down=Tiling(48, 224, 256, 0),
+            ),
         ),
     ),
     Key("gfx950", 65, 7, 4096, 1536, "shuffled", "even", "away", "silu", False, "mxfp4"): Kernel(
         "moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu",
-        Sizes(gate_up_workgroups=256, down_workgroups=128, chunk_tokens=1024, packed=True),
+        packed=True,
+        row_multiple=1,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(16, 512, 0), down=Tiling(16, 256, 0)),
-            Tier("medium", 33, gate_up=Tiling(32, 512, 0), down=Tiling(32, 256, 0)),
-            Tier("large", 129, gate_up=Tiling(48, 512, 0), down=Tiling(80, 256, 0)),
+            Tier(
+                "small",
+                1,
+                1024,
+                gate_up=Tiling(16, 256, 512, 0),
+                down=Tiling(16, 128, 256, 0),
+            ),
+            Tier(
+                "medium",
+                33,
+                1024,
+                gate_up=Tiling(32, 256, 512, 0),
+                down=Tiling(32, 128, 256, 0),
+            ),
+            Tier(
+                "large",
+                129,
+                1024,
+                gate_up=Tiling(48, 256, 512, 0),
+                down=Tiling(80, 128, 256, 0),
+            ),
         ),
     ),
     Key("gfx950", 8, 3, 512, 256, "shuffled", "even", "away", "silu", False, "mxfp4"): Kernel(
         "moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu",
-        Sizes(gate_up_workgroups=256, down_workgroups=16, chunk_tokens=1024, packed=True),
+        packed=True,
+        row_multiple=1,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(32, 512, 0), down=Tiling(32, 256, 0)),
-            Tier("medium", 33, gate_up=Tiling(48, 512, 0), down=Tiling(64, 256, 0)),
-            Tier("large", 129, gate_up=Tiling(48, 512, 0), down=Tiling(80, 256, 0)),
+            Tier(
+                "small",
+                1,
+                1024,
+                gate_up=Tiling(32, 256, 512, 0),
+                down=Tiling(32, 16, 256, 0),
+            ),
+            Tier(
+                "medium",
+                33,
+                1024,
+                gate_up=Tiling(48, 256, 512, 0),
+                down=Tiling(64, 16, 256, 0),
+            ),
+            Tier(
+                "large",
+                129,
+                1024,
+                gate_up=Tiling(48, 256, 512, 0),
+                down=Tiling(80, 16, 256, 0),
+            ),
         ),
     ),
     Key(
         "sm_90", 128, 4, 2880, 2880, "shuffled", "rceil", "even", "swiglu_clamped", True, "bf16"
     ): Kernel(
         "moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias",
-        Sizes(gate_up_workgroups=132, down_workgroups=90, chunk_tokens=256, packed=False),
+        packed=False,
+        row_multiple=128,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(8, 256, 147456), down=Tiling(8, 128, 73728)),
-            Tier("medium", 33, gate_up=Tiling(8, 256, 147456), down=Tiling(8, 128, 73728)),
-            Tier("large", 129, gate_up=Tiling(8, 256, 147456), down=Tiling(16, 128, 73728)),
+            Tier(
+                "small",
+                1,
+                32,
+                gate_up=Tiling(8, 132, 640, 216064),
+                down=Tiling(8, 45, 640, 222208),
+            ),
+            Tier(
+                "medium",
+                33,
+                128,
+                gate_up=Tiling(8, 132, 640, 216064),
+                down=Tiling(8, 45, 640, 193536),
+            ),
+            Tier(
+                "large",
+                129,
+                256,
+                gate_up=Tiling(24, 132, 640, 188416),
+                down=Tiling(16, 45, 640, 214016),
+            ),
         ),
     ),
     Key("sm_90", 257, 9, 4096, 1024, "shuffled", "even", "away", "silu", False, "mxfp4"): Kernel(
         "moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu",
-        Sizes(gate_up_workgroups=132, down_workgroups=128, chunk_tokens=256, packed=False),
+        packed=False,
+        row_multiple=128,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(8, 256, 147456), down=Tiling(8, 128, 73728)),
-            Tier("medium", 33, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
-            Tier("large", 129, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
+            Tier(
+                "small",
+                1,
+                32,
+                gate_up=Tiling(8, 132, 640, 216064),
+                down=Tiling(8, 64, 640, 222208),
+            ),
+            Tier(
+                "medium",
+                33,
+                128,
+                gate_up=Tiling(16, 132, 640, 215040),
+                down=Tiling(16, 64, 640, 218112),
+            ),
+            Tier(
+                "large",
+                129,
+                256,
+                gate_up=Tiling(32, 132, 640, 224256),
+                down=Tiling(16, 64, 640, 214016),
+            ),
         ),
     ),
     Key("sm_90", 257, 9, 7168, 256, "shuffled", "even", "away", "silu", False, "mxfp4"): Kernel(
         "moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu",
-        Sizes(gate_up_workgroups=132, down_workgroups=224, chunk_tokens=256, packed=False),
+        packed=False,
+        row_multiple=128,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(8, 256, 147456), down=Tiling(8, 128, 73728)),
-            Tier("medium", 33, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
-            Tier("large", 129, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
+            Tier(
+                "small",
+                1,
+                32,
+                gate_up=Tiling(8, 132, 640, 216064),
+                down=Tiling(8, 112, 640, 222208),
+            ),
+            Tier(
+                "medium",
+                33,
+                128,
+                gate_up=Tiling(16, 132, 640, 215040),
+                down=Tiling(16, 112, 640, 218112),
+            ),
+            Tier(
+                "large",
+                129,
+                256,
+                gate_up=Tiling(32, 132, 640, 224256),
+                down=Tiling(16, 112, 640, 214016),
+            ),
         ),
     ),
     Key("sm_90", 257, 9, 7168, 256, "shuffled", "rceil", "even", "silu", False, "mxfp4"): Kernel(
         "moe_e257_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu",
-        Sizes(gate_up_workgroups=132, down_workgroups=224, chunk_tokens=256, packed=False),
+        packed=False,
+        row_multiple=128,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(8, 256, 147456), down=Tiling(8, 128, 73728)),
-            Tier("medium", 33, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
-            Tier("large", 129, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
+            Tier(
+                "small",
+                1,
+                32,
+                gate_up=Tiling(8, 132, 640, 216064),
+                down=Tiling(8, 112, 640, 222208),
+            ),
+            Tier(
+                "medium",
+                33,
+                128,
+                gate_up=Tiling(16, 132, 640, 215040),
+                down=Tiling(16, 112, 640, 218112),
+            ),
+            Tier(
+                "large",
+                129,
+                256,
+                gate_up=Tiling(32, 132, 640, 224256),
+                down=Tiling(16, 112, 640, 214016),
+            ),
         ),
     ),
     Key("sm_90", 33, 9, 7168, 2048, "shuffled", "even", "away", "silu", False, "mxfp4"): Kernel(
         "moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu",
-        Sizes(gate_up_workgroups=132, down_workgroups=224, chunk_tokens=256, packed=False),
+        packed=False,
+        row_multiple=128,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
-            Tier("medium", 33, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
-            Tier("large", 129, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
+            Tier(
+                "small",
+                1,
+                32,
+                gate_up=Tiling(16, 132, 640, 215040),
+                down=Tiling(16, 112, 640, 218112),
+            ),
+            Tier(
+                "medium",
+                33,
+                128,
+                gate_up=Tiling(48, 132, 640, 220160),
+                down=Tiling(48, 112, 384, 207872),
+            ),
+            Tier(
+                "large",
+                129,
+                256,
+                gate_up=Tiling(160, 132, 384, 210944),
+                down=Tiling(88, 112, 384, 232448),
+            ),
         ),
     ),
     Key("sm_90", 33, 9, 7168, 512, "shuffled", "even", "away", "silu", False, "mxfp4"): Kernel(
         "moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu",
-        Sizes(gate_up_workgroups=132, down_workgroups=224, chunk_tokens=256, packed=False),
+        packed=False,
+        row_multiple=128,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
-            Tier("medium", 33, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
-            Tier("large", 129, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
+            Tier(
+                "small",
+                1,
+                32,
+                gate_up=Tiling(16, 132, 640, 215040),
+                down=Tiling(16, 112, 640, 218112),
+            ),
+            Tier(
+                "medium",
+                33,
+                128,
+                gate_up=Tiling(48, 132, 640, 220160),
+                down=Tiling(48, 112, 384, 207872),
+            ),
+            Tier(
+                "large",
+                129,
+                256,
+                gate_up=Tiling(160, 132, 384, 210944),
+                down=Tiling(88, 112, 384, 232448),
+            ),
         ),
     ),
     Key("sm_90", 65, 7, 4096, 1536, "shuffled", "even", "away", "silu", False, "mxfp4"): Kernel(
         "moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu",
-        Sizes(gate_up_workgroups=132, down_workgroups=128, chunk_tokens=256, packed=False),
+        packed=False,
+        row_multiple=128,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(8, 256, 147456), down=Tiling(8, 128, 73728)),
-            Tier("medium", 33, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
-            Tier("large", 129, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
+            Tier(
+                "small",
+                1,
+                32,
+                gate_up=Tiling(8, 132, 640, 216064),
+                down=Tiling(8, 64, 640, 222208),
+            ),
+            Tier(
+                "medium",
+                33,
+                128,
+                gate_up=Tiling(24, 132, 640, 188416),
+                down=Tiling(24, 64, 640, 214016),
+            ),
+            Tier(
+                "large",
+                129,
+                256,
+                gate_up=Tiling(72, 132, 384, 227328),
+                down=Tiling(40, 64, 384, 220160),
+            ),
         ),
     ),
     Key("sm_90", 8, 3, 512, 256, "shuffled", "even", "away", "silu", False, "mxfp4"): Kernel(
         "moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu",
-        Sizes(gate_up_workgroups=132, down_workgroups=16, chunk_tokens=256, packed=False),
+        packed=False,
+        row_multiple=128,
         tiers=(
-            Tier("small", 1, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
-            Tier("medium", 33, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
-            Tier("large", 129, gate_up=Tiling(16, 256, 147456), down=Tiling(16, 128, 73728)),
+            Tier(
+                "small",
+                1,
+                32,
+                gate_up=Tiling(24, 132, 640, 188416),
+                down=Tiling(24, 8, 640, 189440),
+            ),
+            Tier(
+                "medium",
+                33,
+                128,
+                gate_up=Tiling(64, 132, 384, 210944),
+                down=Tiling(64, 8, 384, 205824),
+            ),
+            Tier(
+                "large",
+                129,
+                256,
+                gate_up=Tiling(160, 132, 384, 210944),
+                down=Tiling(120, 8, 256, 209920),
+            ),
         ),
     ),
 }

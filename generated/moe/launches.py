@@ -24,36 +24,37 @@ class Call:
         self, backend: Backend, key: Key, kernel: Kernel, source: Path, x: torch.Tensor, ids: int
     ) -> None:
         self.backend, self.kernel, self.source = backend, kernel, source
-        self.x, self.ids, self.quantized = x, ids, key.a_dtype == "mxfp4"
+        self.x, self.ids = x, ids
+        self.stores_x = key.a_dtype == "mxfp4" or kernel.row_multiple > 1
         self.tokens = tokens = len(x)
         self.x_row_bytes = 2 * (x.stride(0) if tokens > 1 else key.hidden)
         self.tier = [tier for tier in kernel.tiers if tier.least_tokens <= tokens][-1]
-        self.chunks = ceil_div(tokens, kernel.sizes.chunk_tokens)
+        self.chunks = ceil_div(tokens, self.tier.chunk_tokens)
         self.chunk_tokens = ceil_div(tokens, self.chunks)
 
         choices, chunk_choices = tokens * key.top_k, self.chunk_tokens * key.top_k
         self.h = self._activations(choices, key.intermediate)
-        self.inputs = self._activations(tokens, key.hidden) if self.quantized else (x, None)
+        self.inputs = self._activations(tokens, key.hidden) if self.stores_x else (x, None)
         self.routes = backend.scratch((choices, 2), torch.int32)
         self.gate_up_list = self._lists(1, choices, self.tier.gate_up.rows)
         self.down_lists = self._lists(self.chunks, chunk_choices, self.tier.down.rows)
 
     def prepare(self, ids: torch.Tensor, weights: torch.Tensor, mask: torch.Tensor | None) -> None:
         sorters, span = sorter_spans(ids.numel())
-        quantizers = ceil_div(self.x.numel(), _QUANTIZER_ELEMENTS) if self.quantized else 0
+        quantizers = ceil_div(self.x.numel(), _QUANTIZER_ELEMENTS) if self.stores_x else 0
         given = (ids, weights, mask, self.x, self.x_row_bytes, self.tokens, self.ids)
         jobs = (sorters, self.chunks, span, self.chunk_tokens)
         blocks = (self.tier.gate_up.rows, self.tier.down.rows, self.down_lists.shape[1])
         results = (self.gate_up_list, self.down_lists, self.routes, *self.inputs)
         grid = (sorters + 1 + self.chunks + quantizers, 1, 1)
-        tiling = Tiling(0, SORT_THREADS, sort_lds_bytes(self.backend))
+        tiling = Tiling(0, 0, SORT_THREADS, sort_lds_bytes(self.backend))
         self._run("prepare", grid, tiling, *given, *jobs, *blocks, *results)
 
     def gate_up(self, w1: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None) -> None:
-        row_bytes = self.inputs[0].shape[1] if self.quantized else self.x_row_bytes
+        row_bytes = self.inputs[0].shape[1] if self.stores_x else self.x_row_bytes
         rows = (self.routes, *self.inputs, row_bytes, self.tokens)
         args = (self.gate_up_list, w1, scales, *rows, bias, *self.h)
-        grid = (self.kernel.sizes.gate_up_workgroups, 1, 1)
+        grid = (self.tier.gate_up.workgroups, 1, 1)
         self._run(f"gate_up_{self.tier.name}", grid, self.tier.gate_up, *args)
 
     def down(
@@ -61,7 +62,7 @@ class Call:
     ) -> None:
         lists = (self.down_lists, self.down_lists.shape[1], self.tokens)
         args = (*lists, w2, scales, self.routes, *self.h, self.chunk_tokens, bias, out)
-        grid = (self.kernel.sizes.down_workgroups, self.chunks, 1)
+        grid = (self.tier.down.workgroups, self.chunks, 1)
         self._run(f"down_{self.tier.name}", grid, self.tier.down, *args)
 
     def _run(self, entry: str, grid: tuple[int, int, int], tiling: Tiling, *args: Argument) -> None:
@@ -70,14 +71,15 @@ class Call:
 
     def _activations(self, rows: int, width: int) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Values and their scales."""
-        row_bytes = width // 2 if self.kernel.sizes.packed else 2 * width
+        width += -width % self.kernel.row_multiple
+        row_bytes = width // 2 if self.kernel.packed else 2 * width
         if rows * row_bytes > MOST_BYTES:
             raise ValueError(
                 f"{self.tokens} tokens need {rows * row_bytes} bytes of activations, "
                 "past the limit of 2 GiB; split the batch"
             )
         values = self.backend.scratch((rows, row_bytes), torch.uint8)
-        if not self.kernel.sizes.packed:
+        if not self.kernel.packed:
             return values, None
         steps = ceil_div(width // BLOCK, _STEP_SCALES)
         return values, self.backend.scratch((steps, rows, _STEP_SCALES), torch.uint8)

@@ -7,7 +7,9 @@
 #pragma once
 
 #include "sm_90/base.hpp"
+#include "sm_90/bulk.hpp"
 #include "sm_90/convert.hpp"
+#include "sm_90/groups.hpp"
 #include "sm_90/lanes.hpp"
 #include "sm_90/matrix.hpp"
 #include "sm_90/memory.hpp"

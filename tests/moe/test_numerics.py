@@ -100,9 +100,10 @@ def test_random_shapes_in_every_tier(generate_package, machine, spec):
 def test_unusual_tilings(generate_package, machine):
     """In the medium tier, one wave goes through more blocks than it has lanes."""
     spec = variant(experts=81, top_k=3, hidden=320, intermediate=64)
-    rows = 16 if machine.target == "sm_90" else 96
     hints = {"small_gate_up_waves": 1, "small_gate_up_depth": 1, "small_down_waves": 3}
-    hints |= {"medium_down_waves": 1, "large_gate_up_rows": rows, "large_down_rows": rows}
+    hints |= {"medium_down_waves": 1, "large_gate_up_rows": 96, "large_down_rows": 96}
+    if machine.target == "sm_90":
+        hints |= {"small_gate_up_waves": 4, "small_down_waves": 8, "medium_down_waves": 4}
     for tokens in (20, 100, 180):
         assert_accurate(generate_package(spec_text(spec, **hints)), routed(spec, tokens))
 

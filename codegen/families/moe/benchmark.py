@@ -12,9 +12,8 @@ from ...benchmark import Benchmark, Call
 from ...mxfp4 import BLOCK
 from ...targets import Target
 from .inputs import make_inputs, route
-from .plan import STAGES, TIERS, tier_of
+from .plan import STAGES, TIERS, TILINGS, tier_of
 from .spec import MoeSpec, MoeWorkload
-from .tiling import TILINGS
 
 
 def prepare(

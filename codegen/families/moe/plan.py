@@ -1,14 +1,15 @@
 """Chooses how an MoE kernel uses the chip. `templates/moe/problem.hpp.j2` has the terms."""
 
-import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from ...arithmetic import round_up
 from ...family import Objection, Unplannable
 from ...targets import Target
+from .sm_90 import Sm90Tiling
 from .spec import MoeHints, MoeSpec
-from .tiling import SLICE_COLUMNS, TILINGS, Tiling
+from .tiling import Gfx950Tiling, Tiling
 
+TILINGS: Mapping[str, type[Tiling]] = {"gfx950": Gfx950Tiling, "sm_90": Sm90Tiling}
 STAGES = ("gate_up", "down")
 TIERS = {"small": range(1, 33), "medium": range(33, 129), "large": range(129, 1025)}  # And beyond.
 
@@ -30,16 +31,8 @@ class MoePlan:
     tiers: tuple[Tier, ...]
 
     @property
-    def gate_up_workgroups(self) -> int:
-        return self.target.compute_units
-
-    @property
-    def down_workgroups(self) -> int:
-        return round_up(self.spec.hidden // SLICE_COLUMNS, self.target.dies)
-
-    @property
-    def chunk_tokens(self) -> int:
-        return TILINGS[self.target.name].chunk_tokens
+    def row_multiple(self) -> int:
+        return TILINGS[self.target.name].row_multiple
 
     @property
     def packed(self) -> bool:
@@ -62,23 +55,9 @@ def _tiling(spec: MoeSpec, hints: MoeHints, target: Target, tier: str, stage: st
     """The most rows that are useful and that the hints leave room for."""
     keys = {key: f"{tier}_{stage}_{key}" for key in ("rows", "waves", "depth")}
     given = {key: getattr(hints, hint) for key, hint in keys.items() if getattr(hints, hint)}
-    kind = TILINGS[target.name]
-    useful = round_up(_usual_run(spec, TIERS[tier][-1]), kind.tile_rows)
-    candidates = [
-        replace(kind(spec, target, stage, rows, waves, depth), **given)
-        for depth in (2, 1)
-        for waves in (kind.default_waves[stage], target.simds)
-        for rows in range(min(useful, kind.most_default_rows[stage]), 0, -kind.tile_rows)
-    ]
-    for candidate in candidates:
+    for candidate in TILINGS[target.name].candidates(spec, target, stage, TIERS[tier][-1], given):
         if not any(candidate.objections()):
             return candidate
-    objection = next(candidates[-1].objections())
+    objection = next(candidate.objections())
     culprit = objection.key if objection.key in given else next(iter(given), objection.key)
     raise Unplannable(Objection(keys[culprit], objection.remedy))
-
-
-def _usual_run(spec: MoeSpec, tokens: int) -> int:
-    """The rows that, under even routing, nearly no expert exceeds."""
-    mean = tokens * min(1, spec.top_k / spec.experts)
-    return min(tokens, math.ceil(mean + 2 * math.sqrt(mean)))

@@ -1,7 +1,8 @@
 """One stage's shape in one tier, and what it takes of each target's registers and LDS."""
 
+import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ...arithmetic import round_up
@@ -24,10 +25,38 @@ class Tiling:
     depth: int  # Steps that each wave keeps in flight.
 
     tile_rows: ClassVar[int]
-    chunk_tokens: ClassVar[int]
+    row_multiple: ClassVar[int] = 1  # If more, x and h lie padded in an order of the target's own.
     packs_activations: ClassVar[bool]
     most_default_rows: ClassVar[Mapping[str, int]]  # By stage.
     default_waves: ClassVar[Mapping[str, int]] = {"gate_up": 8, "down": 4}
+
+    @classmethod
+    def candidates(
+        cls, spec: MoeSpec, target: Target, stage: str, tokens: int, given: Mapping[str, int]
+    ) -> Iterator["Tiling"]:
+        """For up to `tokens` tokens and with the `given` hints, the best first."""
+        useful = round_up(usual_run(spec, tokens), cls.tile_rows)
+        for depth in (2, 1):
+            for waves in (cls.default_waves[stage], target.simds):
+                for rows in range(min(useful, cls.most_default_rows[stage]), 0, -cls.tile_rows):
+                    yield replace(cls(spec, target, stage, rows, waves, depth), **given)
+
+    @property
+    def members(self) -> Mapping[str, int]:
+        """Those of the kernels' `Tiling`."""
+        return {"rows": self.rows, "waves": self.waves, "depth": self.depth}
+
+    @property
+    def workgroups(self) -> int:
+        """In the down stage, for each chunk of tokens."""
+        if self.stage == "gate_up":
+            return self.target.compute_units
+        return round_up(self.spec.hidden // SLICE_COLUMNS, self.target.dies)
+
+    @property
+    def chunk_tokens(self) -> int:
+        """The most whose sums the down stage keeps in LDS."""
+        return 1024
 
     @property
     def threads(self) -> int:
@@ -43,7 +72,9 @@ class Tiling:
         target = self.target
         if self.rows % self.tile_rows:
             yield Objection("rows", f"use a multiple of {self.tile_rows} on {target.name}")
-        if self._registers() > (budget := target.register_budget(self.waves)):
+        if self._registers() > (
+            budget := target.register_budget(self.threads // target.wave_lanes)
+        ):
             remedy = f"a lane would need {self._registers()} registers of {budget}"
             yield Objection("rows", f"{remedy}; use fewer rows, fewer waves or less depth")
         if self.lds_bytes > target.lds_bytes:
@@ -71,7 +102,6 @@ class Tiling:
 
 class Gfx950Tiling(Tiling):
     tile_rows = 16
-    chunk_tokens = 1024
     packs_activations = True
     most_default_rows: ClassVar = {"gate_up": 64, "down": 80}
     _staged_bytes = 0
@@ -105,17 +135,7 @@ class Gfx950Tiling(Tiling):
         return sums + self.depth * self._step_registers() + self._bias_registers + working
 
 
-class Sm90Tiling(Tiling):
-    tile_rows = 8
-    chunk_tokens = 256  # Leaves room for two workgroups on a multiprocessor.
-    packs_activations = False
-    most_default_rows: ClassVar = {"gate_up": 16, "down": 16}
-    _staged_bytes = SLICE_COLUMNS * (_STEP_ELEMS // 2 + 16)
-
-    def _registers(self) -> int:
-        sums = round_up(self._tiles, 2) * 8 * self._slices
-        step = 32 * self._tiles + self._slices * (4 if self.spec.layout == "shuffled" else 8)
-        return sums + self.depth * step + self._bias_registers + 64
-
-
-TILINGS: Mapping[str, type[Tiling]] = {"gfx950": Gfx950Tiling, "sm_90": Sm90Tiling}
+def usual_run(spec: MoeSpec, tokens: int) -> int:
+    """The rows that, under even routing, nearly no expert exceeds."""
+    mean = tokens * min(1, spec.top_k / spec.experts)
+    return min(tokens, math.ceil(mean + 2 * math.sqrt(mean)))

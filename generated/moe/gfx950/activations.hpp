@@ -10,9 +10,6 @@
 
 namespace ws::moe {
 
-template <class Config>
-using Quantizer = quant::Quantizer<Config::kScaleRule, Config::kTies>;
-
 // Offsets of a row's first value and first scale.
 struct Place {
   u32 values = kNowhere;
@@ -97,6 +94,10 @@ class Activations {
 template <class Config>
 constexpr Dtype kStorage =
     Config::kActivationDtype == Dtype::mxfp4 ? kQuantizedStorage : Dtype::bf16;
+
+// Whether the first launch writes x to scratch memory.
+template <class Config>
+constexpr bool kStoresInputs = Config::kActivationDtype == Dtype::mxfp4;
 
 template <class Config>
 using Inputs = Activations<kStorage<Config>, Config::kHidden>;

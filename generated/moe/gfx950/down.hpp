@@ -130,7 +130,6 @@ struct Down {
     [[no_unique_address]] typename P::Staging staging;
     typename TokenSums<Config, kTiling>::Shared sums;
   };
-  static_assert(kTiling.fits(sizeof(Shared)));
 
   const List* lists;
   u32 list_stride;  // In entries, the header included.

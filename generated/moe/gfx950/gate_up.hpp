@@ -23,7 +23,6 @@ struct GateUp {
   // Each die takes a range of the items, in rounds. A round puts as few items on a workgroup as it
   // can, and the same number on all that get any, so that they finish together.
   WS_DEVICE void run() const {
-    static_assert(kTiling.fits(sizeof(typename P::Staging)));
     constexpr u32 kDieWorkgroups = Config::kWorkgroups / kDies;
     const u32 items = load_record(list).blocks * kSlices;
     const u32 share = ceil_div(items, kDies), begin = workgroup_x() % kDies * share;

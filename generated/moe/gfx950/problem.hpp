@@ -24,18 +24,6 @@ constexpr u32 kStepBlocks = 8;  // Of MXFP4: one tile of shuffled scales.
 // Workgroups are dealt to the dies in turn. Only speed relies on that.
 constexpr u32 kDies = 8;
 
-struct Tiling {
-  u32 rows;  // The most in a block.
-  u32 waves;
-  u32 depth;                  // Steps that each wave keeps in flight.
-  u32 dynamic_lds_bytes = 0;  // On a target where the launch must ask for its LDS.
-
-  constexpr u32 threads() const { return waves * kWaveLanes; }
-  constexpr bool fits(u32 bytes) const {
-    return dynamic_lds_bytes == 0 || bytes == dynamic_lds_bytes;
-  }
-};
-
 // Where a row comes from, and with what weight it goes back. Zeros stand for no row.
 struct Route {
   u32 token_plus_one;
@@ -100,5 +88,18 @@ struct Weights {
   const u8* scales;
   const float* bias;  // Null if there is none.
 };
+
+template <class Config>
+using Quantizer = quant::Quantizer<Config::kScaleRule, Config::kTies>;
+
+// Eight values of x or h as the next product takes them. Four neighbouring lanes hold a block.
+template <class Config>
+WS_DEVICE auto as_operand(u32x4 values) {
+  if constexpr (Config::kActivationDtype == Dtype::mxfp4) {
+    return Quantizer<Config>::in_neighbours(values);
+  } else {
+    return values;
+  }
+}
 
 }  // namespace ws::moe

@@ -3,7 +3,7 @@
 // Where a product leaves its results, and the form in which it wants quantised rows.
 #pragma once
 
-#include "problem.hpp"
+#include "tiling.hpp"
 
 namespace ws::moe {
 

@@ -2,106 +2,60 @@
 // Template: templates/moe/sm_90/activations.hpp.j2
 // The rows that a stage multiplies: x for gate_up, and its result h for the down stage.
 //
-// Values lie row by row, so that a step of a row is whole cache lines. Scales lie step by step, so
-// that neighbouring rows share a line.
+// There is no FP4 product, so rows are widened once, where they are made. That is exact. They are
+// padded with zeros to whole spans, and a span lies in the order in which weights come to be widened:
+// its chunk 4j + n holds, of each of the four blocks, elements 8j + n and 8j + n + 4.
 #pragma once
 
-#include "results.hpp"
+#include "tiling.hpp"
 
 namespace ws::moe {
 
-template <class Config>
-using Quantizer = quant::Quantizer<Config::kScaleRule, Config::kTies>;
-
-// Offsets of a row's first value and first scale.
-struct Place {
-  u32 values = kNowhere;
-  u32 scales = kNowhere;
-};
-
-template <Dtype kDtype, u32 kElems>
+template <u32 kElems>
 class Activations {
-  static constexpr bool kQuantized = kDtype == Dtype::mxfp4;
-  static constexpr u32 kBlocks = kElems / quant::kBlockElems;
-  static constexpr u32 kBlockPieces = kQuantized ? 1 : 4;
-  static constexpr u32 kBlockBytes = kBlockPieces * sizeof(u32x4);
-
  public:
-  static constexpr u32 kSteps = ceil_div(kBlocks, kStepBlocks);
-  static constexpr u32 kRowBytes = kBlocks * kBlockBytes;
+  static constexpr u32 kRowBytes = ceil_div(kElems, kSpanElems) * kSpanElems * sizeof(bf16);
 
-  // A lane's part of one tile in one step: two blocks, four apart, and a scale byte for each.
-  struct Fragment {
-    u32x4 pieces[2][kBlockPieces];
-    u16 scales;
-  };
+  WS_DEVICE Activations(const u8* values, const u8* /* scales */, u32 /* rows */, u32 = 0)
+      : values_(const_cast<u8*>(values)) {}
 
-  // Only rows of bf16 can have a stride of their own.
-  WS_DEVICE Activations(const u8* values, const u8* scales, u32 rows, u32 row_bytes = kRowBytes)
-      : row_bytes_(kQuantized ? kRowBytes : row_bytes),
-        step_scales_(rows * kStepBlocks),
-        values_(values, (rows - 1) * row_bytes_ + kRowBytes),
-        scales_(scales, kSteps * step_scales_) {}
-
-  WS_DEVICE Place locate(u32 row, bool exists = true) const {
-    return exists ? Place{row * row_bytes_, row * kStepBlocks} : Place{};
-  }
-
-  // Zeros come from a row that does not exist, and from past the end of K.
-  WS_DEVICE Fragment fetch(Place place, u32 step) const {
-    Fragment fragment = {};
-#pragma unroll
-    for (u32 half = 0; half < 2; ++half) {
-      const u32 block = step * kStepBlocks + half * kStepBlocks / 2 + lane_quarter();
-      const u32 start = kBlocks % kStepBlocks == 0 || block < kBlocks ? place.values : kNowhere;
-#pragma unroll
-      for (u32 piece = 0; piece < kBlockPieces; ++piece) {
-        fragment.pieces[half][piece] =
-            values_.load<u32x4>(start + block * kBlockBytes + 16 * piece);
-      }
-    }
-    if constexpr (kQuantized) {
-      fragment.scales = scales_.load<u16>(place.scales + step * step_scales_ + 2 * lane_quarter());
-    }
-    return fragment;
-  }
+  WS_DEVICE const u8* base() const { return values_; }
+  static WS_DEVICE u32 locate(u32 row) { return row * kRowBytes; }
 
   // These two store eight elements, from `column`.
-  WS_DEVICE void store(Place place, u32 column, u32x4 values) const {
-    values_.store(place.values + 2 * column, values);
+  WS_DEVICE void store(u32 place, u32 column, u32x4 values) const {
+    store_pairs(place, column,
+                {low_halves(values.x, values.z), high_halves(values.x, values.z),
+                 low_halves(values.y, values.w), high_halves(values.y, values.w)});
   }
 
-  WS_DEVICE void store(Place place, u32 column, quant::Quantized<u32> quantized) const {
-    values_.store(place.values + column / 2, quantized.codes);
-    if (column % quant::kBlockElems > 0) return;
-    store_scale(place, column / quant::kBlockElems, quantized.scale);
-    if (column < kElems - quant::kBlockElems) return;
-#pragma unroll
-    for (u32 padding = kBlocks; padding < kSteps * kStepBlocks; ++padding) {
-      store_scale(place, padding, 0);
-    }
+  WS_DEVICE void store(u32 place, u32 column, quant::Quantized<u32> octet) const {
+    const u32 scales = e8m0_to_bf16x2(octet.scale, octet.scale);
+    store_pairs(place, column, fp4_to_bf16_interleaved(octet.codes, scales));
   }
 
  private:
-  WS_DEVICE void store_scale(Place place, u32 block, u8 scale) const {
-    const u32 in_step = block % 4 * 2 + block / 4 % 2;
-    scales_.store(place.scales + block / kStepBlocks * step_scales_ + in_step, scale);
+  WS_DEVICE void store_pairs(u32 place, u32 column, u32x4 pairs) const {
+    const u32 span = column / kSpanElems, block = column / 32 % kSpanBlocks, octet = column / 8 % 4;
+    u32* words = reinterpret_cast<u32*>(values_ + place) + 64 * span + 16 * octet + block;
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      words[4 * n] = pairs[n];
+      if (span == kElems / kSpanElems) words[4 * n + 2] = 0;  // The row ends half way through it.
+    }
   }
 
-  u32 row_bytes_;
-  u32 step_scales_;
-  Buffer values_;
-  Buffer scales_;
+  u8* values_;
 };
 
+// Whether the first launch writes x to scratch memory. Even bf16 needs its new order.
 template <class Config>
-constexpr Dtype kStorage =
-    Config::kActivationDtype == Dtype::mxfp4 ? kQuantizedStorage : Dtype::bf16;
+constexpr bool kStoresInputs = true;
 
 template <class Config>
-using Inputs = Activations<kStorage<Config>, Config::kHidden>;
+using Inputs = Activations<Config::kHidden>;
 
 template <class Config>
-using Intermediates = Activations<kStorage<Config>, Config::kIntermediate>;
+using Intermediates = Activations<Config::kIntermediate>;
 
 }  // namespace ws::moe

@@ -2,135 +2,69 @@
 // Template: templates/moe/sm_90/down.hpp.j2
 // The third launch: out = the weighted sum of h w2^T over each token's experts.
 //
-// A workgroup owns one slice of the output for one chunk of tokens, and goes through all of the
-// chunk's blocks. So the sums stay in LDS, in fp32, and are formed in a fixed order.
+// A workgroup owns two slices of the output for each group of a team, for one chunk of tokens. Its
+// teams take the chunk's blocks in turn, and add them to sums in LDS in the order of the list.
 #pragma once
 
-#include "pipeline.hpp"
+#include "activations.hpp"
+#include "loader.hpp"
+#include "product.hpp"
 
 namespace ws::moe {
 
-// The blocks of one wave, which takes every kTiling.waves-th of a list. Each lane holds one ready.
+// A lane's two columns, one of each slice, lie together. Tokens are swizzled over the banks.
 template <Tiling kTiling>
-class Queue {
- public:
-  WS_DEVICE Queue(const List* list, u32 capacity, u32 blocks)
-      : entries_(list->entries(), capacity * sizeof(Entry)), blocks_(blocks) {
-    refill();
-  }
-
-  // Past the end of the list, blocks have no rows.
-  WS_DEVICE Block pop() {
-    const auto read = [&](u32 field) -> u32 { return read_lane(field, taken_ % kWaveLanes); };
-    const Block block{read(ready_.expert), read(ready_.first_row), read(ready_.rows)};
-    if (++taken_ % kWaveLanes == 0) refill();
-    return block;
-  }
-
- private:
-  WS_DEVICE void refill() {
-    const u32 index = (taken_ + lane_index()) * kTiling.waves + wave_index();
-    u32x4 words = entries_.load<u32x4>(index * sizeof(Entry));
-    pin(words);  // The load does not wait for the list's length.
-    const Entry entry = bit_cast<Entry>(index < blocks_ ? words : u32x4{});
-    ready_ = entry.block(index - entry.first_block, kTiling.rows);
-  }
-
-  Buffer entries_;
-  u32 blocks_;
-  u32 taken_ = 0;
-  Block ready_;
-};
-
-// A chunk's sums. Two waves may hold rows of the same token, so each gets a *copy* of its own while
-// they fit. With more tokens, the waves that share a copy take *turns* at it.
-template <class Config, Tiling kTiling>
 class TokenSums {
  public:
-  using Row = f32x4[kSliceColumns / 4 + 1];  // The padding spreads rows over the banks.
-  using Shared = Row[Config::kChunkTokens];
-
-  WS_DEVICE TokenSums(Shared& shared, u32 first_token, u32 tokens)
-      : shared_(shared),
-        first_token_(first_token),
-        tokens_(tokens),
-        copies_(smaller(kTiling.waves, Config::kChunkTokens / tokens)) {}
-
-  WS_DEVICE bool takes_turns() const { return copies_ < kTiling.waves; }
-
-  WS_DEVICE void clear() {
-    for (u32 i = thread_index(); i < copies_ * tokens_ * kRowQuads; i += kThreads) {
-      shared_[i / kRowQuads][i % kRowQuads] = 0;
-    }
-    sync_workgroup();
+  WS_DEVICE f32x2& at(u32 token, u32 group, u32 column) {
+    return pairs_[token][group * kSliceColumns + (column ^ token % 4 * 4)];
   }
 
-  // Adds a block's weighted products, and leaves them zero. Waves that take turns call it together.
-  template <int kTiles>
-  WS_DEVICE void take(f32x4 (&products)[kTiles][2], const Route (&routes)[kTiles]) {
-    for (u32 first_wave = 0; first_wave < kTiling.waves; first_wave += copies_) {
-      takes_turns() ? sync_workgroup() : sync_wave();
-      const u32 copy = wave_index() - first_wave;
-      if (copy < copies_) add_to(shared_ + copy * tokens_, routes, products);
-    }
-#pragma unroll
-    for (auto& tile : products) tile[0] = tile[1] = 0;
+  WS_DEVICE void clear(u32 tokens) {
+    for_quads(tokens, [&](u32 token, u32 group, u32 column) {
+      store(&at(token, group, column), f32x4(0));
+      store(&at(token, group, column + 2), f32x4(0));
+    });
   }
 
-  WS_DEVICE void write(bf16* out, u32 slice, bool poisoned) {
-    sync_workgroup();
-    for (u32 i = thread_index(); i < tokens_ * kRowQuads; i += kThreads) {
-      const u32 token = i / kRowQuads, quad = i % kRowQuads;
-      f32x4 total = poisoned ? kNaN : 0;
-#pragma unroll 4
-      for (u32 copy = 0; copy < copies_; ++copy) total += shared_[copy * tokens_ + token][quad];
-      bf16* row = out + u64(first_token_ + token) * Config::kHidden;
-      store(row + slice * kSliceColumns + 4 * quad, pack_bf16(total));
-    }
+  WS_DEVICE void write(u32 tokens, bf16* out, u32 row_elems, bool poisoned) {
+    for_quads(tokens, [&](u32 token, u32 group, u32 column) {
+      const auto two = [&](u32 i) {
+        return poisoned ? f32x4(kNaN) : load<f32x4>(&at(token, group, column + i));
+      };
+      const f32x4 low = two(0), high = two(2);
+      bf16* quad = out + u64(token) * row_elems + group * 2 * kSliceColumns + column;
+      store(quad, pack_bf16(f32x4{low.x, low.z, high.x, high.z}));
+      store(quad + kSliceColumns, pack_bf16(f32x4{low.y, low.w, high.y, high.w}));
+    });
   }
 
  private:
-  static constexpr u32 kThreads = kTiling.waves * kWaveLanes;
-  static constexpr u32 kRowQuads = kSliceColumns / 4;
-
-  // A block's tokens all differ, so every read can come before the first write.
-  template <int kTiles>
-  WS_DEVICE void add_to(Row* copy, const Route (&routes)[kTiles],
-                        const f32x4 (&products)[kTiles][2]) {
-    const auto sum = [&](int tile, int half) -> f32x4& {
-      const u32 token = larger(routes[tile].token_plus_one, first_token_ + 1) - 1;  // Any, if none.
-      return copy[token - first_token_][lane_column(half) / 4];
-    };
-    f32x4 before[kTiles][2];
-#pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i) before[i / 2][i % 2] = sum(i / 2, i % 2);
-    sync_wave();
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      if (routes[tile].token_plus_one == 0) continue;
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        sum(tile, half) = before[tile][half] + routes[tile].weight * products[tile][half];
-      }
+  template <class Visit>
+  static WS_DEVICE void for_quads(u32 tokens, Visit visit) {
+    constexpr u32 kQuads = kSliceColumns / 4, kTokenQuads = kTiling.groups * kQuads;
+    for (u32 i = thread_index(); i < tokens * kTokenQuads; i += kTiling.multiplying_threads()) {
+      visit(i / kTokenQuads, i % kTokenQuads / kQuads, i % kQuads * 4);
     }
   }
 
-  Shared& shared_;
-  u32 first_token_, tokens_, copies_;
+  alignas(16) f32x2 pairs_[kTiling.chunk_tokens][kTiling.groups * kSliceColumns];
 };
 
 template <class Config, Tiling kTiling>
 struct Down {
-  using P =
-      Product<Config, kTiling, Intermediates<Config>, 1, Config::kHidden, Config::kIntermediate>;
-  static constexpr u32 kSlices = Config::kHidden / kSliceColumns;
-  static constexpr u32 kSteps = Intermediates<Config>::kSteps;
+  static constexpr u32 kGroupColumns = 2 * kSliceColumns;
+
+  using Slot = moe::Slot<kTiling, Config::kLayout, Config::kIntermediate>;
+  using Ring = moe::Ring<kTiling, Slot>;
+  using Product = moe::Product<kTiling, Slot>;
 
   struct Shared {
-    [[no_unique_address]] typename P::Staging staging;
-    typename TokenSums<Config, kTiling>::Shared sums;
+    typename Ring::Shared ring;
+    TokenSums<kTiling> sums;
+    typename Ring::Signals signals;
   };
-  static_assert(kTiling.fits(sizeof(Shared)));
+  static_assert(sizeof(Shared) == kTiling.dynamic_lds_bytes);
 
   const List* lists;
   u32 list_stride;  // In entries, the header included.
@@ -141,83 +75,113 @@ struct Down {
   bf16* out;
 
   WS_DEVICE void run() const {
-    // Neighbouring slices share cache lines of the output, so they go to the same die.
-    const u32 slice = workgroup_x() % kDies * ceil_div(kSlices, kDies) + workgroup_x() / kDies;
-    if (slice >= kSlices) return;
-    const u32 first_token = workgroup_y() * chunk_tokens;
-    TokenSums<Config, kTiling> token_sums(shared_memory<Shared>().sums, first_token,
-                                          smaller(chunk_tokens, tokens - first_token));
+    const Role<kTiling> role;
+    Shared& shared = shared_memory<Shared>();
+    Ring ring(shared.ring, shared.signals, role.team);
+    const u32 column = workgroup_x() * kTiling.groups * kGroupColumns;
+    const auto [blocks, bad_mask] = load_record(list());
+    if (role.loads) {
+      Loader<kTiling, Slot, kGroupColumns, kSliceColumns> loader(ring, role.thread);
+      for_blocks(role.team, blocks, [&](const Block& block, u32) {
+        loader.load(w2, block.expert * Config::kHidden + column, h.base(), block.rows,
+                    [&](u32 row) { return h.locate(block.first_row + row); });
+      });
+      return loader.finish();
+    }
 
-    const List* list = lists + workgroup_y() * list_stride;
-    const auto [blocks, bad_mask] = load_record(list);
-    Queue<kTiling> queue(list, list_stride - 1, blocks);
-    Block block;
-    u32 fetched = 0, used = 0;  // Steps of the present block.
-    const auto fetch = [&](u32 slot) __attribute__((always_inline)) {
-      if (fetched == 0) block = queue.pop();
-      const Step step = fetch_step(block, slice, fetched, slot);
-      fetched = fetched + 1 < kSteps ? fetched + 1 : 0;
-      return step;
-    };
-
-    typename P::Sums sums = {};
-    const auto use = [&](const Step& step, auto refill) __attribute__((always_inline)) {
-      P::multiply(step, sums);
-      used = used + 1 < kSteps ? used + 1 : 0;
-      Route routes[P::kTiles];
-      if (used == 0) apply(step.ending, sums, routes);
-      refill();
-      if (used == 0) token_sums.take(sums, routes);
-    };
-    // Waves that take turns must all go through as many blocks, though the last may be empty.
-    const u32 skipped = token_sums.takes_turns() ? 0 : wave_index();
-    const u32 steps = (blocks + kTiling.waves - 1 - skipped) / kTiling.waves * kSteps;
-    pipeline<P>(steps, fetch, [&] { token_sums.clear(); }, use);
-    token_sums.write(out, slice, bad_mask);
+    const u32 own_tokens = smaller(chunk_tokens, tokens - first_token());
+    shared.sums.clear(own_tokens);
+    wait_at_barrier(kEveryTeam, kTiling.multiplying_threads());
+    Product product(ring, role.group);
+    for_blocks(role.team, blocks, [&](const Block& block, u32 index) {
+      const u32 first = block.expert * Config::kHidden + column + role.group * kGroupColumns;
+      const f32x2 bias = fetch_bias<Config, kSliceColumns>(w2, first);
+      const HeldRoutes held = fetch_routes(block);
+      typename Product::Sums sums;
+      product.multiply(block.rows, sums);
+      in_turn(role.team, index, blocks, [&] { add(block.rows, held, sums, bias, role.group); });
+    });
+    wait_at_barrier(kEveryTeam, kTiling.multiplying_threads());
+    shared.sums.write(own_tokens, out + u64(first_token()) * Config::kHidden + column,
+                      Config::kHidden, bad_mask);
   }
 
  private:
-  // What a block's last step brings with it. Lane l holds the routes of rows l, l + 64, ...
-  struct Ending {
+  static constexpr u32 kEveryTeam = 1, kTurns = 2;  // Barriers; each team has one for its turn.
+
+  // Lane l holds the routes of a block's rows l, l + 32, ...
+  struct HeldRoutes {
     Route routes[ceil_div(kTiling.rows, kWaveLanes)];
-    f32x4 bias[2];
   };
 
-  struct Step : P::Step {
-    Ending ending;
-  };
+  WS_DEVICE const List* list() const { return lists + workgroup_y() * list_stride; }
+  WS_DEVICE u32 first_token() const { return workgroup_y() * chunk_tokens; }
 
-  WS_DEVICE Step fetch_step(const Block& block, u32 slice, u32 index, u32 slot) const {
-    Step step;
-    step.columns = P::fetch_columns(w2, block.expert, slice, index, slot, block.rows > 0);
-#pragma unroll
-    for (int tile = 0; tile < P::kTiles; ++tile) {
-      const u32 row = tile * kTileRows + lane_row();
-      step.rows[tile] = h.fetch(h.locate(block.first_row + row, row < block.rows), index);
+  // Each entry is fetched a block early, and the first without waiting for the list's length.
+  template <class Visit>
+  WS_DEVICE void for_blocks(u32 team, u32 blocks, Visit visit) const {
+    const auto fetch = [&](u32 index) {
+      return load_record(list()->entries() + smaller(index, list_stride - 2));
+    };
+    Entry next = fetch(team);
+    for (u32 index = team; index < blocks; index += kTiling.teams) {
+      const Block block = next.block(index - next.first_block, kTiling.rows);
+      next = fetch(index + kTiling.teams);
+      visit(block, index);
     }
-    const u32 rows = index == kSteps - 1 ? block.rows : 0;
+  }
+
+  WS_DEVICE HeldRoutes fetch_routes(const Block& block) const {
+    HeldRoutes held;
 #pragma unroll
     for (u32 first = 0; first < kTiling.rows; first += kWaveLanes) {
       const u32 row = first + lane_index();
-      step.ending.routes[first / kWaveLanes] = routes.fetch(block.first_row + row, row < rows);
+      held.routes[first / kWaveLanes] = routes.fetch(block.first_row + row, row < block.rows);
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      step.ending.bias[half] = fetch_bias<Config, Config::kHidden>(
-          w2, block.expert, slice * kSliceColumns + lane_column(half), rows > 0);
-    }
-    return step;
+    return held;
   }
 
-  // Adds the bias, and gives each lane the routes of its rows.
-  static WS_DEVICE void apply(const Ending& ending, typename P::Sums& sums, Route* routes) {
+  // Runs `action` for block `index` after the team before has run it for the block before.
+  template <class Action>
+  static WS_DEVICE void in_turn(u32 team, u32 index, u32 blocks, Action action) {
+    constexpr u32 kTwoTeams = 2 * kTiling.team_threads();
+    if constexpr (kTiling.teams == 1) {
+      sync_wave();
+      action();
+    } else {
+      if (index > 0) wait_at_barrier(kTurns + team, kTwoTeams);
+      action();
+      if (index + 1 < blocks) pass_barrier(kTurns + (team + 1) % kTiling.teams, kTwoTeams);
+    }
+  }
+
+  // A block's tokens all differ, so several sums can be read before the first is written.
+  WS_DEVICE void add(u32 rows, const HeldRoutes& held, const typename Product::Sums& sums,
+                     f32x2 bias, u32 group) const {
+    constexpr u32 kTiles = smaller(2u, kTiling.tiles());
+    TokenSums<kTiling>& totals = shared_memory<Shared>().sums;
 #pragma unroll
-    for (int tile = 0; tile < P::kTiles; ++tile) {
-      const Route held = ending.routes[tile * kTileRows / kWaveLanes];
-      const u32 lane = tile * kTileRows % kWaveLanes + lane_row();
-      routes[tile] = {shuffle(held.token_plus_one, lane),
-                      bit_cast<float>(shuffle(bit_cast<u32>(held.weight), lane))};
-      if constexpr (Config::kBias) sums[tile][0] += ending.bias[0], sums[tile][1] += ending.bias[1];
+    for (u32 first = 0; first < kTiling.tiles(); first += kTiles) {
+      if (first * kTileRows >= rows) return;
+      const Route own = held.routes[first * kTileRows / kWaveLanes];
+      u32 tokens[2 * kTiles];
+      f32x2 updated[2 * kTiles];
+#pragma unroll
+      for (u32 i = 0; i < 2 * kTiles; ++i) {
+        const u32 tile = smaller(first + i / 2, kTiling.tiles() - 1);
+        const u32 lane = tile * kTileRows % kWaveLanes + 2 * lane_quarter() + i % 2;
+        const float weight = bit_cast<float>(shuffle(bit_cast<u32>(own.weight), lane));
+        tokens[i] = shuffle(own.token_plus_one, lane) - 1 - first_token();
+        f32x2 product = {sums[tile][i % 2], sums[tile][2 + i % 2]};
+        if constexpr (Config::kBias) product += bias;
+        const bool exists = tokens[i] < kTiling.chunk_tokens;
+        updated[i] = exists ? load<f32x2>(&totals.at(tokens[i], group, slice_row())) : 0;
+        updated[i] += weight * product;
+      }
+#pragma unroll
+      for (u32 i = 0; i < 2 * kTiles; ++i) {
+        if (tokens[i] < kTiling.chunk_tokens) store(&totals.at(tokens[i], group, slice_row()), updated[i]);
+      }
     }
   }
 };

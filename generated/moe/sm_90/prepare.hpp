@@ -77,8 +77,8 @@ WS_DEVICE void quantize_x(const u8* x, u32 row_bytes, const Inputs<Config>& inpu
   constexpr u32 kRowOctets = Config::kHidden / 8;
   const u32 token = octet / kRowOctets, column = octet % kRowOctets * 8;
   const u32x4 values = load<u32x4>(x + smaller(token, tokens - 1) * row_bytes + 2 * column);
-  const auto quantized = Quantizer<Config>::in_neighbours(values);
-  if (token < tokens) inputs.store(inputs.locate(token), column, as_stored(quantized));
+  const auto operand = as_operand<Config>(values);
+  if (token < tokens) inputs.store(inputs.locate(token), column, operand);
 }
 
 struct Jobs {
@@ -108,7 +108,7 @@ WS_DEVICE void prepare(const Choices& choices, const Jobs& jobs, const Schedule&
     const u32 chunk = job - jobs.sorters - 1;
     write_list<Config>(sorter, span_of(choices, chunk, jobs.chunk_tokens * Config::kTopK),
                        jobs.down_rows, schedule.down + chunk * schedule.down_stride);
-  } else if constexpr (Config::kActivationDtype == Dtype::mxfp4) {
+  } else if constexpr (kStoresInputs<Config>) {
     const u32 octet = (job - jobs.sorters - lists) * kSortThreads + thread_index();
     quantize_x<Config>(x, x_row_bytes, {codes, scales, choices.tokens}, choices.tokens, octet);
   }

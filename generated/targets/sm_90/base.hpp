@@ -79,5 +79,6 @@ WS_DEVICE u32 larger_u16x2(u32 a, u32 b) { return __vmaxu2(a, b); }
 WS_DEVICE u32 saturating_sub_u16x2(u32 a, u32 b) { return __vsubus2(a, b); }
 WS_DEVICE u32 low_halves(u32 a, u32 b) { return __byte_perm(a, b, 0x5410); }
 WS_DEVICE u32 high_halves(u32 a, u32 b) { return __byte_perm(a, b, 0x7632); }
+WS_DEVICE u32 repeat_half(u32 pair, u32 half) { return __byte_perm(pair, 0, 0x1010 + half * 0x2222); }
 
 }  // namespace ws

@@ -81,17 +81,27 @@ WS_DEVICE u32 multiply_bf16x2(u32 a, u32 b) {
   return a;
 }
 
-// Eight FP4 codes as bf16: pair n holds codes n and n + 4, times the two bf16 in `scales`.
+// The bits of `a` where kMask is set, and those of `b` elsewhere. nvcc would take two instructions.
+template <u32 kMask>
+WS_DEVICE u32 select_bits(u32 a, u32 b) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(a) : "r"(b), "n"(kMask));
+  return a;
+}
+
+// Eight FP4 codes as bf16, times 2^-126: pair n holds codes n and n + 4. A code's magnitude goes to
+// bits 6 to 8 and its sign to bit 15, six places further apart. One shift parts two codes at once.
+WS_DEVICE u32x4 fp4_to_tiny_bf16(u32 codes) {
+  const u32 low = select_bits<0x00770077>(codes, codes << 6);
+  const u32 high = select_bits<0x88008800>(codes, codes >> 6);
+  return u32x4{low << 6, low << 2, high << 4, high} & 0x81C081C0;
+}
+
+// The same pairs at their true size, times the two bf16 in `scales`.
 WS_DEVICE u32x4 fp4_to_bf16_interleaved(u32 codes, u32 scales) {
-  constexpr u32 kRebias = 0x7E807E80;  // 2^126: a code's bits, placed in a bf16, lack that factor.
-  u32x4 pairs;
+  constexpr u32 kRebias = 0x7E807E80;  // 2^126
+  u32x4 pairs = fp4_to_tiny_bf16(codes);
 #pragma unroll
-  for (int n = 0; n < 4; ++n) {
-    // The product puts a copy of each code at bit 12, for its sign, and one at bit 6.
-    const u32 two = (n < 2 ? codes : codes >> 8) & 0x000F000F << n % 2 * 4;
-    const u32 bits = two * (0x1040 >> n % 2 * 4) & 0x81C081C0;
-    pairs[n] = multiply_bf16x2(multiply_bf16x2(bits, kRebias), scales);
-  }
+  for (int n = 0; n < 4; ++n) pairs[n] = multiply_bf16x2(multiply_bf16x2(pairs[n], kRebias), scales);
   return pairs;
 }
 
@@ -99,6 +109,12 @@ WS_DEVICE u32x4 fp4_to_bf16_interleaved(u32 codes, u32 scales) {
 WS_DEVICE u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
+}
+
+// Two E8M0 bytes as a pair of bf16. The maximum makes 2^-127 of 0, and the product NaN of infinity.
+WS_DEVICE u32 e8m0_to_bf16x2(u32 low, u32 high) {
+  const u32 pair = larger_u16x2((low << 7) + (high << 23), 0x00400040);
+  return multiply_add_bf16x2(pair, 0, pair);
 }
 
 // There is no instruction for this. As a function of a magnitude y, the code is the least of 2y,

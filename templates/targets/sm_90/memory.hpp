@@ -83,4 +83,11 @@ WS_DEVICE void copy_chunk_to_shared(void* shared, const void* global) {
                : "memory");
 }
 
+WS_DEVICE void copy_word_to_shared(void* shared, const void* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+               :
+               : "r"(shared_address(shared)), "l"(global)
+               : "memory");
+}
+
 }  // namespace ws

@@ -8,6 +8,16 @@ namespace ws {
 WS_DEVICE void sync_wave() { __syncwarp(); }
 WS_DEVICE void sync_workgroup() { __syncthreads(); }
 
+// Barriers 1 to 15 are for some of a workgroup's waves. One opens when `threads` have reached it,
+// whether they wait there or only pass it.
+WS_DEVICE void wait_at_barrier(u32 barrier, u32 threads) {
+  asm volatile("bar.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
+}
+
+WS_DEVICE void pass_barrier(u32 barrier, u32 threads) {
+  asm volatile("bar.arrive %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
+}
+
 // Closes a group, possibly empty, of this lane's copies to LDS.
 WS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
