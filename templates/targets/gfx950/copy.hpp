@@ -6,6 +6,8 @@
 //
 // `step` is added to the global address at no cost. It must fold to a constant under 4096 and be no
 // larger than the LDS address, from which it is subtracted because the hardware adds it to both.
+// With kCount above one, further copies follow, each kStride bytes on in global memory, and into
+// the next 64 slots.
 //
 // These are assembly because, seeing the builtins, clang drains every copy before a transposing
 // read and none before a plain one. It pads no assembly either: s_nop 4 covers a fresh M0, and a
@@ -14,38 +16,46 @@
 
 #include "memory.hpp"
 
-#define WS_ISSUE(instruction, ...)                                                                \
-  asm volatile("s_nop 4\n" instruction                                                            \
-               :                                                                                  \
-               : __VA_ARGS__, [step] "n"(step), "{m0}"(u32(u64(LdsPointer<void>(shared))) - step) \
-               : "memory")
+#define WS_ISSUE(instruction, suffix, ...)                                                    \
+  asm volatile("s_nop 4\n" instruction " offset:%[step]" suffix "\n"                          \
+               ".set .Lws_step, %[step]\n"                                                    \
+               ".rept %[more]\n"                                                              \
+               "s_add_u32 m0, m0, %[gap]\n"                                                   \
+               "s_nop 0\n"                                                                    \
+               ".set .Lws_step, .Lws_step + %[stride]\n"                                      \
+               instruction " offset:.Lws_step" suffix "\n"                                    \
+               ".endr"                                                                        \
+               : "+{m0}"(place)                                                               \
+               : __VA_ARGS__, [step] "n"(step), [more] "n"(kCount - 1), [stride] "n"(kStride), \
+                 [gap] "n"(kWaveLanes * larger(kBytes, 4) - kStride)                          \
+               : "memory", "scc")
 
 #define WS_COPY(family, operands, suffix, ...)                                           \
   static_assert(kBytes == 1 || kBytes == 4 || kBytes == 16);                             \
   static_assert(kCache == Cache::kKeep || (kCache == Cache::kReadOnce && kBytes == 16)); \
+  u32 place = u32(u64(LdsPointer<void>(shared))) - step;                                 \
   if constexpr (kCache == Cache::kReadOnce) {                                            \
-    WS_ISSUE(family "dwordx4 " operands " nt" suffix, __VA_ARGS__);                      \
+    WS_ISSUE(family "dwordx4 " operands, " nt" suffix, __VA_ARGS__);                     \
   } else if constexpr (kBytes == 16) {                                                   \
-    WS_ISSUE(family "dwordx4 " operands suffix, __VA_ARGS__);                            \
+    WS_ISSUE(family "dwordx4 " operands, suffix, __VA_ARGS__);                           \
   } else if constexpr (kBytes == 4) {                                                    \
-    WS_ISSUE(family "dword " operands suffix, __VA_ARGS__);                              \
+    WS_ISSUE(family "dword " operands, suffix, __VA_ARGS__);                             \
   } else {                                                                               \
-    WS_ISSUE(family "ubyte " operands suffix, __VA_ARGS__);                              \
+    WS_ISSUE(family "ubyte " operands, suffix, __VA_ARGS__);                             \
   }
 
 namespace ws {
 
 // Lanes past the buffer's end write zeros.
-template <int kBytes, Cache kCache = Cache::kKeep>
+template <int kBytes, Cache kCache = Cache::kKeep, int kCount = 1, int kStride = 0>
 WS_DEVICE void copy_global_to_shared(void* shared, const Buffer& buffer, u32 offset, int step = 0) {
-  WS_COPY("buffer_load_", "%0, %1, 0 offen offset:%[step]", " lds", "v"(offset),
-          "s"(buffer.descriptor()))
+  WS_COPY("buffer_load_", "%1, %2, 0 offen", " lds", "v"(offset), "s"(buffer.descriptor()))
 }
 
 // Each lane brings its own 64-bit address.
-template <int kBytes, Cache kCache = Cache::kKeep>
+template <int kBytes, Cache kCache = Cache::kKeep, int kCount = 1, int kStride = 0>
 WS_DEVICE void copy_global_to_shared(void* shared, const void* global, int step = 0) {
-  WS_COPY("global_load_lds_", "%0, off offset:%[step]", "", "v"(global))
+  WS_COPY("global_load_lds_", "%1, off", "", "v"(global))
 }
 
 }  // namespace ws

@@ -106,6 +106,12 @@ class Buffer {
 // Transposing reads of LDS. Each row of 16 lanes reads a tile, 8 aligned bytes a lane in row-major
 // order, and lane q of the row receives column q. All lanes must be active.
 
+// The tile has 16 rows of 16 four-bit elements.
+WS_DEVICE u32x2 ds_read_b64_tr_b4(const void* shared) {
+  return bit_cast<u32x2>(
+      __builtin_amdgcn_ds_read_tr4_b64_v2i32(LdsPointer<Vector<int, 2>>(shared)));
+}
+
 // The tile has 8 rows of 16 bytes.
 WS_DEVICE u32x2 ds_read_b64_tr_b8(const void* shared) {
   return bit_cast<u32x2>(
