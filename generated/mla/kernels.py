@@ -68,7 +68,7 @@ KERNELS: dict[Key, Kernel] = {
     ),
     Key("gfx950", 16, "bf16", "mxfp4", 1, 512, 64, 1): Kernel(
         "mla_h16_q1_bf16_mxfp4_d512r64_p1",
-        threads=512,
+        threads=768,
         dynamic_lds_bytes=0,
         workgroups=256,
         pass_rows=16,

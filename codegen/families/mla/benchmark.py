@@ -71,7 +71,7 @@ def search_space(
 ) -> Mapping[str, Sequence[int]]:
     units = target.compute_units
     return {
-        "waves": [4, 8],
+        "waves": [4, 8, 12],
         "stages": [2, 3, 4, 5],
         "least_tiles": [1, 2, 4, 8],
         "workgroups": [units // 2, units * 3 // 4, units, 2 * units],

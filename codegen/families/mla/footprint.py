@@ -41,9 +41,13 @@ def _gfx950(spec: MlaSpec, groups: int, waves: int, stages: int) -> Footprint:
         query_registers = terms * round_up(spec.width, 128) // 16
     tile = _tile_bytes(spec)
     ring = (stages - 1) * tile + max(tile, GROUP_ROWS * query_bytes)
-    weights, page_table = 2048, 1024
+    excesses = 4 * spec.kv_lora_rank if spec.kv_dtype == "mxfp4" else 0
+    weights, page_table = 2048 + excesses, 1024
     sums = spec.kv_lora_rank // min(waves // groups, SUBTILES) // 4
-    if is_specialised(groups, waves):
+    if waves > 2 * SUBTILES:
+        keys = _pieces(spec) * (5 if excesses else 4)
+        mailboxes, registers = 2, max(query_registers + keys + 60, sums + 130)
+    elif is_specialised(groups, waves):
         mailboxes, registers = 2, 3 * max(sums, query_registers) // 2 + 110
     else:
         mailboxes, registers = groups, 3 * sums // 2 + query_registers + 180

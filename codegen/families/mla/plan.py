@@ -59,11 +59,13 @@ class MlaPlan:
         specialised = is_specialised(self.row_groups, self.waves)
         if specialised and not (_HABITS[target.name].can_specialise and self.stages > 2):
             yield Objection(
-                "waves", "one row group takes 8 waves only on gfx950, with 3 stages; use 4"
+                "waves", "one row group takes over 4 waves only on gfx950, with 3 stages; use 4"
             )
+        elif self.waves > 8 and self.row_groups > 1:
+            yield Objection("waves", "only one row group takes 12 waves; use 4 or 8")
         elif registers > (budget := target.register_budget(self.waves)):
-            remedy = f"a lane would need {registers} registers of {budget}; use fewer groups"
-            yield Objection("row_groups", remedy)
+            key = "waves" if specialised else "row_groups"
+            yield Objection(key, f"a lane would need {registers} registers of {budget}; use fewer")
         if lds_bytes > target.lds_bytes:
             excess = f"needs {lds_bytes} bytes of LDS, and {target.name} has {target.lds_bytes}"
             if replace(self, stages=2).lds_bytes <= target.lds_bytes:
@@ -78,6 +80,13 @@ class MlaPlan:
             yield Objection("stages", remedy)
 
 
+def _wave_counts(spec: MlaSpec, groups: int) -> list[int]:
+    if groups > 1:
+        return [4, 8]
+    # Widening MXFP4 leaves the summing waves no time to copy.
+    return [12, 8, 4] if spec.kv_dtype == "mxfp4" else [8, 4]
+
+
 def plan(spec: MlaSpec, hints: MlaHints, target: Target) -> MlaPlan:
     """The fewest passes over the cache, then the most stages, that the hints allow."""
     needed = ceil_div(spec.heads * spec.max_q_len, GROUP_ROWS)
@@ -88,7 +97,7 @@ def plan(spec: MlaSpec, hints: MlaHints, target: Target) -> MlaPlan:
             spec, target, groups, waves, stages, hints.least_tiles or _LEAST_TILES, workgroups=0
         )
         for groups in ([hints.row_groups] if hints.row_groups else group_counts)
-        for waves in ([hints.waves] if hints.waves else [4, 8] if groups > 1 else [8, 4])
+        for waves in ([hints.waves] if hints.waves else _wave_counts(spec, groups))
         for stages in ([hints.stages] if hints.stages else range(habits.most_stages, 1, -1))
     ]
     for candidate in candidates:

@@ -59,7 +59,7 @@ class MlaWorkload(Workload):
 @dataclass(frozen=True, kw_only=True)
 class MlaHints(Hints):
     row_groups: Annotated[int | None, Choice(1, 2, 4)] = None
-    waves: Annotated[int | None, Choice(4, 8)] = None
+    waves: Annotated[int | None, Choice(4, 8, 12)] = None
     stages: Annotated[int | None, Integer(2, 16)] = None
     least_tiles: Annotated[int | None, Integer(1, 64)] = None
     workgroups: Annotated[int | None, Integer(1, 2048)] = None

@@ -13,15 +13,12 @@ constexpr int kLaneRows = 1;
 template <class S>
 using Loader = QueryLoader<S, typename Format<S>::Query>;
 
-// What scoring hands to summing.
-struct Mailbox {
-  Exchange exchange;
-  PackedWeights weights;
-};
+template <class S>
+using Mail = typename Format<S>::Mail;
 
 template <class S>
 struct Workspace {
-  Mailbox mailboxes[S::kSpecialised ? 2 : S::kGroups];
+  Mail<S> mailboxes[S::kSpecialised ? 2 : S::kGroups];
   PageTable<S> pages;
   union {
     Tile<S> ring[S::kStages];
@@ -44,46 +41,52 @@ class Attention {
       : query_(query), score_scale_(score_scale * query.scale) {}
 
   // The lane's row sees the tile's first `visible` tokens.
-  WS_DEVICE void score(Tile<S>& tile, int visible, Mailbox& mailbox) {
+  WS_DEVICE void score(Tile<S>& tile, int visible, Mail<S>& mailbox) {
 #pragma unroll
     for (int own = 0; own < S::kSliceSubtiles; ++own) {
       const u32 subtile = softmax_.subtile(own);
       const typename F::Keys keys(tile, subtile);
       keep_order();
+      const f32x4 products = keys.times(query_);
+      keys.post(mailbox, subtile);
       const int seen = visible - subtile * kSubtileTokens - 4 * lane_quarter();
-      mailbox.weights.subtiles[subtile][lane_index()] = F::Weights::pack(
-          softmax_.weigh(mailbox.exchange, own, keys.times(query_), score_scale_, seen));
+      mailbox.weights[subtile][lane_index()] =
+          F::Weights::pack(softmax_.weigh(mailbox.exchange, own, products, score_scale_, seen));
     }
   }
 
   // Once all slices have scored the tile, a wave must either `sum` it or `follow` it.
-  WS_DEVICE void follow(const Mailbox& mailbox) {
-    softmax_.advance(mailbox.exchange, [](float) {});
+  WS_DEVICE void follow(const Mail<S>& mailbox) {
+    softmax_.advance(softmax_.peaks(mailbox.exchange), [](float) {});
   }
 
-  WS_DEVICE void sum(Tile<S>& tile, const Mailbox& mailbox) {
-    typename F::Weights weights(mailbox.weights, mailbox.exchange);
-    typename F::Values values(tile, first_channel_);
-    softmax_.advance(mailbox.exchange, [&](float factor) {
+  // `meanwhile` runs while the first reads of LDS are under way.
+  template <class Meanwhile>
+  WS_DEVICE void sum(Tile<S>& tile, const Mail<S>& mailbox, Meanwhile meanwhile) {
+    const f32x4 peaks = softmax_.peaks(mailbox.exchange);
+    typename F::Weights weights(mailbox);
+    typename F::Values values(tile, mailbox, first_channel_);
+    meanwhile();
+    softmax_.advance(peaks, [&](float factor) {
 #pragma unroll
       for (f32x4& sum : sums_.results) sum *= factor;
     });
     weights.lower(softmax_);
 #pragma unroll
     for (int quad = 0; quad < sums_.kQuads; quad += kValueQuads<S>) {
-      if (quad > 0) values = {tile, first_channel_ + 16 * quad};
+      if (quad > 0) values = {tile, mailbox, first_channel_ + 16 * quad};
       if (quad > 0) keep_order();
 #pragma unroll
       for (int n = 0; n < kValueQuads<S>; ++n) {
         f32x4& sum = sums_.results[quad + n];
-        sum = weights.multiply(values.quads[n][0], values.quads[n][1], sum);
+        sum = values.add(n, weights, sum);
       }
     }
     sums_.results[sums_.kQuads] = weights.multiply_ones(sums_.results[sums_.kQuads]);
   }
 
   // Its barrier also frees the workspace for the next segment.
-  WS_DEVICE RowPart<S> finish(Mailbox& mailbox, float spoiler, float value_scale) {
+  WS_DEVICE RowPart<S> finish(Mail<S>& mailbox, float spoiler, float value_scale) {
 #pragma unroll
     for (f32x4& sum : sums_.results) pin(sum);
     return normalise<S>(sums_, softmax_.finish(mailbox.exchange), spoiler, value_scale);
@@ -102,6 +105,9 @@ template <class S, class Source>
 struct Ring {
   // Specialised waves sum one tile while the others score the next, so two stages are in use.
   static constexpr int kAhead = S::kStages - (S::kSpecialised ? 2 : 1);
+  // Tiles that are copied before the queries are shared: enough to keep the 32 KiB in flight that a
+  // compute unit can. Issuing more would stall the way to the queries' barrier.
+  static constexpr int kEarly = smaller<int>(ceil_div(32 << 10, sizeof(Tile<S>)), kAhead);
 
   Workspace<S>& shared;
   const Source source;
@@ -113,9 +119,10 @@ struct Ring {
     source.copy(index, index % S::kStages, (*this)[index], shared.pages);
   }
 
+  template <int kFirst, int kEnd>
   WS_DEVICE void fill() const {
 #pragma unroll
-    for (int index = 1; index < kAhead; ++index) copy(index);
+    for (int index = kFirst; index < kEnd; ++index) copy(index);
   }
 
   // After it tile `index` has arrived, and every wave is done with the stage that is refilled.
@@ -123,8 +130,9 @@ struct Ring {
     const int later = source.segment.tiles - 1 - index;
     if (Copier<S>::is_copying()) wait_for_stage<Source::kLoads, kAhead - 1>(later);
     sync_workgroup();
-    copy(index + kAhead);
   }
+
+  WS_DEVICE void refill(int index) const { copy(index + kAhead); }
 };
 
 // Starts fetching a segment: its queries first, as they take longest to prepare.
@@ -135,9 +143,7 @@ WS_DEVICE Loader<S> open(Workspace<S>& shared, const Queries& queries, const KvC
   const Loader<S> loader(queries, segment);
   ring.source.prepare(shared.pages);
   if (S::kSpecialised) sync_workgroup();
-  ring.copy(0);
-  // A wave stalls until its copies are under way, which one that has queries to convert must not.
-  if (S::kSpecialised) sync_workgroup(), ring.fill();
+  ring.template fill<0, ring.kEarly>();
   keep_order();
   return loader;
 }
@@ -151,25 +157,28 @@ WS_DEVICE void attend(Workspace<S>& shared, const Loader<S>& loader, const Queri
   const int visible = segment.visible_tokens(S::pass_row(0));
   float spoiler = segment.request.spoiler;
   pin(spoiler);  // Scalar registers are the scarcer kind here.
-  Mailbox* const mailboxes = shared.mailboxes + S::group();
+  Mail<S>* const mailboxes = shared.mailboxes + S::group();
 
-  const auto share_queries = [&] { S::kSpecialised ? ring.turn(0) : sync_workgroup(); };
-  Attention<S> attention(loader.distribute(shared.queries, share_queries), scales.scores);
+  Attention<S> attention(loader.distribute(shared.queries), scales.scores);
+  ring.template fill<ring.kEarly, ring.kAhead>();
   if constexpr (!S::kSpecialised) {
-    ring.fill();
     for (int index = 0; index < segment.tiles; ++index) {
-      ring.turn(index);
+      ring.turn(index), ring.refill(index);
       attention.score(ring[index], visible - segment.first_token(index), *mailboxes);
       S::kSlices > 1 ? sync_workgroup() : sync_wave();
-      attention.sum(ring[index], *mailboxes);
+      attention.sum(ring[index], *mailboxes, [] {});
     }
   } else {
     int index = 0;
+    ring.turn(0), ring.refill(0);
     do {
-      Mailbox& mailbox = mailboxes[index % 2];
+      Mail<S>& mailbox = mailboxes[index % 2];
       if (S::kScores) attention.score(ring[index], visible - segment.first_token(index), mailbox);
       ring.turn(index + 1);
-      S::kSums ? attention.sum(ring[index], mailbox) : attention.follow(mailbox);
+      const auto refill = [&] { ring.refill(index + 1); };
+      if constexpr (S::kScores) attention.follow(mailbox);
+      else if constexpr (S::kSums) attention.sum(ring[index], mailbox, refill);
+      else refill();
     } while (++index < segment.tiles);
   }
   rows[0] = attention.finish(*mailboxes, spoiler, scales.values);

@@ -5,93 +5,16 @@
 // Both are transposed, so that a lane keeps to one query row throughout. Each format has
 //
 //   Keys     a subtile; `times(query)` gives a lane in quarter g the scores of tokens 4g to 4g + 3
-//   Weights  the tile's weights, which travel through LDS as `pack` leaves them
-//   Values   some quads of this slice's channels, by half of the tile, as Weights multiplies them
+//   Mail     a Mailbox, with whatever else the keys `post` for the values
+//   Values   some quads of this slice's channels; `add` multiplies one of them by the Weights
 //
 // Keys and Values read LDS as they are made, so that the inner loop can start that early.
 #pragma once
 
-#include "operands.hpp"
 #include "output.hpp"
+#include "weights.hpp"
 
 namespace ws::mla {
-
-// The values are multiplied in two halves of a tile. In each, a lane takes eight tokens of one
-// subtile: 0 to 3 and 8 to 11 in even quarters, 4 to 7 and 12 to 15 in odd ones.
-WS_DEVICE u32 value_subtile(int half) { return 2 * half + lane_quarter() / 2; }
-WS_DEVICE u32 value_token(u32 n) { return 4 * (lane_quarter() % 2) + n % 4 + n / 4 * 8; }
-
-// Byte `byte + lane % 16` of each of the lane's eight tokens.
-template <class S>
-WS_DEVICE u32x2 transposed_bytes(Tile<S>& tile, int half, u32 byte) {
-  auto& tokens = tile.tokens[value_subtile(half)];
-  return ds_read_b64_tr_b8(tokens.at(value_token(lane_row() / 2), byte + lane_row() % 2 * 8));
-}
-
-// A group's weights in LDS, each where the lane that made it put it.
-struct PackedWeights {
-  u32x2 subtiles[kSubtiles][kWaveLanes];
-
-  // Those of the lane's eight tokens.
-  WS_DEVICE u32x4 read(int half) const {
-    const u32x2* makers = subtiles[value_subtile(half)] + lane_index() % 32;
-    return join(makers[0], makers[32]);
-  }
-};
-
-// The scaled MFMA's depth of 128 is 64 tokens times two terms, with each value given twice. Scale
-// block n is then exactly subtile n, and quarter n supplies its scale.
-struct Fp8Weights {
-  u32x8 terms;
-  float peak;
-  u32 scale;
-
-  // Both terms share a scale block, so the remainder goes unscaled. It still resolves 2^-17 of the
-  // subtile's peak.
-  static WS_DEVICE u32x2 pack(f32x4 weights) { return split_into_fp8(weights, 1); }
-
-  WS_DEVICE Fp8Weights(const PackedWeights& packed, const Exchange& exchange)
-      : terms(join(packed.read(0).xzyw, packed.read(1).xzyw)),
-        peak(exchange.peaks[lane_row()][lane_quarter()]) {}
-
-  template <class S>
-  WS_DEVICE void lower(const Softmax<S>& softmax) { scale = kUnitScale - softmax.halvings(peak); }
-
-  WS_DEVICE f32x4 multiply(u32x2 first, u32x2 second, f32x4 sum) const {
-    const u32x8 values = join(first.xyxy, second.xyxy);
-    return mfma_scale_f32_16x16x128_f8f6f4(values, kUnitScale, terms, scale, sum);
-  }
-
-  WS_DEVICE f32x4 multiply_ones(f32x4 sum) const { return multiply(0x38383838, 0x38383838, sum); }
-};
-
-// The bf16 MFMA has no scale operand, so these are lowered by subtracting from their exponents.
-struct Bf16Weights {
-  u32x4 halves[2];
-  float peaks[2];
-
-  static WS_DEVICE u32x2 pack(f32x4 weights) { return pack_bf16(weights); }
-
-  WS_DEVICE Bf16Weights(const PackedWeights& packed, const Exchange& exchange)
-      : halves{packed.read(0), packed.read(1)},
-        peaks{exchange.peaks[lane_row()][value_subtile(0)],
-              exchange.peaks[lane_row()][value_subtile(1)]} {}
-
-  template <class S>
-  WS_DEVICE void lower(const Softmax<S>& softmax) {
-#pragma unroll
-    for (int word = 0; word < 8; ++word) {
-      const u32 exponents = softmax.halvings(peaks[word / 4]) * 0x00800080;
-      halves[word / 4][word % 4] = saturating_sub_u16x2(halves[word / 4][word % 4], exponents);
-    }
-  }
-
-  WS_DEVICE f32x4 multiply(u32x4 first, u32x4 second, f32x4 sum) const {
-    return mfma_f32_16x16x32_bf16(second, halves[1], mfma_f32_16x16x32_bf16(first, halves[0], sum));
-  }
-
-  WS_DEVICE f32x4 multiply_ones(f32x4 sum) const { return multiply(0x3F803F80, 0x3F803F80, sum); }
-};
 
 // The quads that a Values holds: the largest power of two, up to 8, that divides the slice's.
 template <class S>
@@ -104,6 +27,7 @@ template <class S>
 struct Format<S, Dtype::bf16> {
   using Query = Bf16Query<S>;
   using Weights = Bf16Weights;
+  using Mail = Mailbox;
 
   struct Keys {
     u32x4 steps[Query::kSteps];
@@ -122,12 +46,14 @@ struct Format<S, Dtype::bf16> {
       }
       return scores;
     }
+
+    WS_DEVICE void post(Mail&, u32 /* subtile */) const {}
   };
 
   struct Values {
     u32x4 quads[kValueQuads<S>][2];
 
-    WS_DEVICE Values(Tile<S>& tile, u32 first_channel) {
+    WS_DEVICE Values(Tile<S>& tile, const Mail&, u32 first_channel) {
 #pragma unroll
       for (int n = 0; n < 2 * kValueQuads<S>; ++n) {
         auto& tokens = tile.tokens[value_subtile(n % 2)];
@@ -137,6 +63,10 @@ struct Format<S, Dtype::bf16> {
                  ds_read_b64_tr_b16(tokens.at(value_token(lane_row() / 4 + 4), byte)));
       }
     }
+
+    WS_DEVICE f32x4 add(int quad, const Weights& weights, f32x4 sum) const {
+      return weights.multiply(quads[quad][0], quads[quad][1], sum);
+    }
   };
 };
 
@@ -144,6 +74,7 @@ template <class S>
 struct Format<S, Dtype::fp8_e4m3> {
   using Query = Fp8Query<S>;
   using Weights = Fp8Weights;
+  using Mail = Mailbox;
 
   struct Keys {
     u32x8 steps[Query::kSteps];
@@ -160,26 +91,39 @@ struct Format<S, Dtype::fp8_e4m3> {
         scores = query.multiply(steps[n], kUnitScale, n, scores);
       return scores;
     }
+
+    WS_DEVICE void post(Mail&, u32 /* subtile */) const {}
   };
 
   struct Values {
     u32x2 quads[kValueQuads<S>][2];
 
-    WS_DEVICE Values(Tile<S>& tile, u32 first_channel) {
+    WS_DEVICE Values(Tile<S>& tile, const Mail&, u32 first_channel) {
 #pragma unroll
       for (int n = 0; n < 2 * kValueQuads<S>; ++n) {
-        quads[n / 2][n % 2] = transposed_bytes(tile, n % 2, first_channel + n / 2 * 16);
+        auto& tokens = tile.tokens[value_subtile(n % 2)];
+        const u32 byte = first_channel + n / 2 * 16 + lane_row() % 2 * 8;
+        quads[n / 2][n % 2] = ds_read_b64_tr_b8(tokens.at(value_token(lane_row() / 2), byte));
       }
+    }
+
+    WS_DEVICE f32x4 add(int quad, const Weights& weights, f32x4 sum) const {
+      return weights.multiply(quads[quad][0], quads[quad][1], sum);
     }
   };
 };
 
 // Scale blocks run along the channels. That is the depth of the scores' product, so there they are
-// MFMA operands. For the values it is not, and they are applied while widening to bf16, exactly.
+// MFMA operands. For the values it is not: codes are widened to bf16 unscaled, and each block is
+// multiplied by weights that carry its scales.
 template <class S>
 struct Format<S, Dtype::mxfp4> {
   using Query = Fp8Query<S>;
-  using Weights = Bf16Weights;
+  using Weights = Mxfp4Weights;
+
+  struct Mail : Mailbox {
+    u16 excesses[S::kLatentDim / kScaleBlock][kSubtiles][kSubtileTokens];
+  };
 
   struct Keys {
     u32x4 steps[Query::kSteps];
@@ -201,73 +145,51 @@ struct Format<S, Dtype::mxfp4> {
         scores = query.multiply(steps[n], scales[n], n, scores);
       return scores;
     }
+
+    WS_DEVICE void post(Mail& mail, u32 subtile) const {
+#pragma unroll
+      for (int n = 0; n < S::kLatentDim / 128; ++n) {
+        mail.excesses[4 * n + lane_quarter()][subtile][lane_row()] = Weights::excess(scales[n]);
+      }
+    }
   };
 
-  // A byte is two channels, so a block gives a quad of its even and one of its odd channels.
   struct Values {
-    static constexpr int kBlocks = kValueQuads<S> / 2;
+    u32x2 codes[kValueQuads<S>];
+    u32x8 excesses[kValueQuads<S> / 2];
 
-    u32x4 quads[kValueQuads<S>][2];
-
-    WS_DEVICE Values(Tile<S>& tile, u32 first_channel) {
-      const u32 first = first_channel / kScaleBlock;
-      u32x2 codes[2][kBlocks];  // Channels 2 (lane % 16) and the next, of the lane's eight tokens.
-      u32x8 scales[2][kBlocks];
+    WS_DEVICE Values(Tile<S>& tile, const Mail& mail, u32 first_channel) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-#pragma unroll
-        for (int block = 0; block < kBlocks; ++block) {
-          codes[half][block] = transposed_bytes(tile, half, (first + block) * kChunkBytes);
-        }
-#pragma unroll
-        for (int token = 0; token < 8; ++token) {
-          const auto& piece = tile.scales[value_subtile(half)][first / kPieceChunks];
-          const auto run =
-              load<Vector<u32, kBlocks>>(&piece[value_token(token)][first % kPieceChunks]);
-#pragma unroll
-          for (int block = 0; block < kBlocks; ++block) scales[half][block][token] = run[block];
-        }
-      }
-      keep_order();
-#pragma unroll
-      for (int n = 0; n < 2 * kBlocks; ++n) {
-        const int half = n / kBlocks, block = n % kBlocks;
-        widen(codes[half][block], scales[half][block], quads[2 * block][half],
-              quads[2 * block + 1][half]);
+      for (int n = 0; n < kValueQuads<S>; ++n) {
+        const u32 byte = first_channel / 2 + 8 * n;
+        codes[n] = ds_read_b64_tr_b4(tile.tokens[lane_quarter()].at(lane_row(), byte));
+        if (n % 2) continue;
+        const u16* own = mail.excesses[first_channel / kScaleBlock + n / 2][lane_quarter()];
+        excesses[n / 2] = join(load<u32x4>(own), load<u32x4>(own + 8));
       }
     }
 
-    static WS_DEVICE void widen(u32x2 codes, u32x8 scales, u32x4& even, u32x4& odd) {
-      const u32x8 pairs = join(fp4_to_bf16(codes.x, scales.lo), fp4_to_bf16(codes.y, scales.hi));
-#pragma unroll
-      for (int n = 0; n < 4; ++n) {
-        even[n] = low_halves(pairs[2 * n], pairs[2 * n + 1]);
-        odd[n] = high_halves(pairs[2 * n], pairs[2 * n + 1]);
-      }
+    WS_DEVICE f32x4 add(int quad, const Weights& weights, f32x4 sum) const {
+      const auto widened = [&](int half) { return fp4_to_bf16(codes[quad][half], kUnitScale); };
+      const u32x8 excess = excesses[quad / 2];
+      return weights.minus(excess.lo, excess.hi).multiply(widened(0), widened(1), sum);
     }
   };
 };
 
-// The weighted sums of this slice's channels. A quad is one MFMA's result, except in MXFP4.
+// The weighted sums of this slice's channels. A quad is one MFMA's result.
 template <class S>
 struct Sums {
   static constexpr int kQuads = S::kSliceChannels / 16;
-  static constexpr bool kInterleaved = S::kCacheDtype == Dtype::mxfp4;
 
   f32x4 results[kQuads + 1] = {};  // The last sums the weights.
 
+  static WS_DEVICE u32 channel(int quad) { return 16 * quad + 4 * lane_quarter(); }
+  static WS_DEVICE u32 pair_channel(int quad) { return 16 * quad + paired_first_row(); }
+  static WS_DEVICE u32x4 pair(u32x2 first, u32x2 second) { return pair_results(first, second); }
+
+  WS_DEVICE f32x4 values(int quad) const { return results[quad]; }
   WS_DEVICE float weight() const { return results[kQuads].x; }
-
-  static WS_DEVICE u32 channel(int quad) {
-    if constexpr (kInterleaved) return quad / 2 * kScaleBlock + 8 * lane_quarter() + quad % 2 * 4;
-    return 16 * quad + 4 * lane_quarter();
-  }
-
-  WS_DEVICE f32x4 values(int quad) const {
-    if constexpr (!kInterleaved) return results[quad];
-    const f32x4 even = results[quad / 2 * 2], odd = results[quad / 2 * 2 + 1];
-    return quad % 2 ? f32x4{even.z, odd.z, even.w, odd.w} : f32x4{even.x, odd.x, even.y, odd.y};
-  }
 };
 
 }  // namespace ws::mla

@@ -19,30 +19,26 @@ class Meeting {
  public:
   WS_DEVICE Meeting(u32* counter, u32 members) : counter_(counter), members_(members) {}
 
-  WS_DEVICE Duty attend() {
-    const u32 earlier = release_and_add(counter_, 1);
-    u32 seen = acquire(counter_);
-    if (earlier % kDeparture == members_ - 1) {
-      owed_ = -members_ - (members_ - 1) * kDeparture;
-      return earlier < kDeparture ? Duty::own_share : Duty::everything;
-    }
+  WS_DEVICE void arrive() {
+    earlier_ = release_and_add(counter_, 1);
+    seen_ = acquire(counter_);
+  }
 
-    // No arrivals are left once the last member has gone.
-    const auto all_came = [&] { return seen % kDeparture == members_ || seen % kDeparture == 0; };
-    for (int polls = 0; !all_came(); ++polls) {
-      if (polls == kPatience) {
-        seen = release_and_add(counter_, kDeparture);
-        return all_came() ? Duty::own_share : Duty::nothing;
-      }
-      seen = acquire(counter_);
+  WS_DEVICE Duty wait() {
+    const bool last = earlier_ % kDeparture == members_ - 1;
+    owed_ = last ? -members_ - (members_ - 1) * kDeparture : kDeparture;
+    if (!all_came()) [[unlikely]] {
+#pragma unroll 1
+      for (int polls = 0; polls < kPatience && !all_came(); ++polls) seen_ = acquire(counter_);
+      if (!all_came()) seen_ = release_and_add(counter_, owed_), owed_ = 0;
+      if (!all_came()) return Duty::nothing;
     }
-    owed_ = kDeparture;
-    return Duty::own_share;
+    return last & (earlier_ >= kDeparture) ? Duty::everything : Duty::own_share;
   }
 
   WS_DEVICE void leave() const {
     if (owed_ == 0) return;
-    let_others_load();
+    let_others_load<512>();  // Atomics on one word take turns, so this one is slow.
     add_to_counter(counter_, owed_);
   }
 
@@ -50,8 +46,14 @@ class Meeting {
   static constexpr u32 kDeparture = 1 << 16;
   static constexpr int kPatience = 256;  // Each poll is a trip to L2 or beyond.
 
+  // No arrivals are left once the last member has gone.
+  WS_DEVICE bool all_came() const {
+    return (seen_ % kDeparture == members_) | (seen_ % kDeparture == 0);
+  }
+
   u32* const counter_;
   const u32 members_;
+  u32 earlier_, seen_;
   u32 owed_ = 0;
 };
 

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "query.hpp"
-#include "staging.hpp"
+#include "tile.hpp"
 
 namespace ws::mla {
 
@@ -114,13 +114,13 @@ struct Fp8Query {
   }
 };
 
-// Carries the groups of a pass through LDS one by one. Four waves do the conversion.
+// Carries the groups of a pass through LDS one by one. The first four waves do the conversion.
 template <class S, class Query>
 class QueryLoader {
   static constexpr int kThreads = kGroupRows * kRowLanes;
 
   static WS_DEVICE bool is_loading() {
-    return S::kSpecialised ? !Copier<S>::is_copying() : S::kThreads == kThreads || wave_index() < 4;
+    return S::kSpecialised ? S::kScores : S::kThreads == kThreads || wave_index() < 4;
   }
   static WS_DEVICE u32 row() { return thread_index() / kRowLanes % kGroupRows; }
 
@@ -138,14 +138,13 @@ class QueryLoader {
   }
 
   // `staged` is free again after the workgroup's next barrier.
-  template <class Barrier>
-  WS_DEVICE Query distribute(Staged& staged, Barrier barrier) const {
+  WS_DEVICE Query distribute(Staged& staged) const {
     Query query;
 #pragma unroll
     for (int group = 0; group < S::kGroups; ++group) {
       if (group > 0) sync_workgroup();
       if (is_loading()) Query::write(staged, row(), parts_[group]);
-      barrier();
+      sync_workgroup();
       if (S::group() == group && S::kScores) query.read(staged);
     }
     return query;

@@ -6,7 +6,8 @@
 // product. A workgroup holds kGroups of them while it reads the cache once, in *tiles* of 64
 // tokens; a request with more rows takes further *passes*. The waves that share a group are its
 // *slices*: they divide the tile's four *subtiles* for the scores, and the channels for the values.
-// A lone group may have eight waves, which are then *specialised*: four score and four sum.
+// A lone group may have more waves, which are then *specialised*: four score, four sum, and four
+// more, if there are twelve, copy the tiles.
 #pragma once
 
 #include "../../targets/gfx950.hpp"
@@ -26,12 +27,14 @@ constexpr int bits_of(Dtype dtype) {
   return dtype == Dtype::bf16 ? 16 : dtype == Dtype::fp8_e4m3 ? 8 : 4;
 }
 
-enum class Role { both, scoring, summing };
+enum class Role { both, scoring, summing, copying };
 
 template <class Config, Role kRole = Role::both>
 struct Shape : Config {
-  static constexpr bool kScores = kRole != Role::summing;
-  static constexpr bool kSums = kRole != Role::scoring;
+  static constexpr bool kScores = kRole == Role::both || kRole == Role::scoring;
+  static constexpr bool kSums = kRole == Role::both || kRole == Role::summing;
+  static constexpr bool kHasCopiers = Config::kWaves > 2 * kSubtiles;
+  static constexpr bool kCopies = kRole == (kHasCopiers ? Role::copying : Role::summing);
 
   static constexpr int kWidth = Config::kLatentDim + Config::kRopeDim;
   static constexpr int kTokenBytes = kWidth * bits_of(Config::kCacheDtype) / 8;

@@ -3,8 +3,8 @@
 // Divides a ragged batch evenly among the workgroups, on the device.
 //
 // The tiles of every pass of every request are laid end to end, and each workgroup takes an equal
-// share of that line, but at least kLeastTiles, since splitting finer costs more in merging than it
-// saves. Every wave works this out for itself, so nothing is communicated.
+// share of that line, the one of its *rank*. Every wave works this out for itself, so nothing is
+// communicated.
 #pragma once
 
 #include "problem.hpp"
@@ -109,22 +109,25 @@ class Schedule {
   template <class Meanwhile>
   WS_DEVICE Schedule(const Batch& batch, u32 workgroups, u32 rank, Meanwhile meanwhile)
       : batch_(batch) {
-    const Bounds<S> bounds = lane_bounds(0);
+    const Bounds<S> bounds = bounds_of(lane_index());
     // Rounded up, so that the shares never fall short.
     u32 reciprocal = ceil_div(1u << 31, workgroups);
     load_argument(reciprocal);
     meanwhile();
     keep_order();
-    int total = 0;
-    if (batch.requests > kWaveLanes) [[unlikely]] total = later_work();
-    Window window(*this, bounds, 0);
-    total += window.end();
-
-    const u32 last = larger(total, 1) - 1;
-    share_ = larger(u32(u64(2 * last) * reciprocal >> 32) + 1, u32(S::kLeastTiles));
-    position_ = rank * share_;
-    end_ = smaller(position_ + int(share_), total);
-    if (smaller(position_, total - 1) >= window.end()) [[unlikely]] window = seek(window);
+    const auto divide = [&](int total) {
+      const u32 last = larger(total, 1) - 1;
+      share_ = larger(u32(u64(2 * last) * reciprocal >> 32) + 1, least_share(total));
+      position_ = rank * share_;
+      end_ = smaller(position_ + int(share_), total);
+    };
+    Window window;
+    if (batch.requests <= kWaveLanes) [[likely]] {
+      window = Window(*this, bounds, 0);
+      divide(window.end());
+    } else {
+      window = seek(divide);
+    }
 
     const int lane = count_lanes(window.ends <= position_) % kWaveLanes;
     index_ += lane;
@@ -165,21 +168,48 @@ class Schedule {
     Request<S> request;
     int starts, ends;
 
+    Window() = default;
+
     WS_DEVICE Window(const Schedule& schedule, const Bounds<S>& bounds, int start)
         : request(schedule.batch_, bounds) {
-      const int work = schedule.lane_work(request, schedule.index_);
+      const int work = schedule.work_of(request, schedule.index_ + lane_index());
       ends = start + prefix_sum(work), starts = ends - work;
     }
 
     WS_DEVICE int end() const { return read_lane(ends, kWaveLanes - 1); }
   };
 
-  WS_DEVICE Window seek(Window window) {
-    while (!done() && position_ >= window.end()) {
-      index_ += kWaveLanes;
-      window = Window(*this, lane_bounds(index_), window.end());
+  // Meeting and merging take longer with each part, so past 32 of them, in the mean request, a
+  // share of two or four tiles is quicker.
+  WS_DEVICE u32 least_share(u32 total) const {
+    const u32 requests = batch_.requests;
+    return larger<u32>(total / 128 >= requests ? 4 : total / 64 >= requests ? 2 : 1, S::kLeastTiles);
+  }
+
+  // In a larger batch each lane first adds up a run of requests.
+  template <class Divide>
+  WS_DEVICE Window seek(Divide divide) {
+    constexpr int kUnroll = 4;  // These share a trip to memory.
+    const int run = ceil_div(batch_.requests, kUnroll * kWaveLanes) * kUnroll;
+    int work = 0;
+    for (int done = 0; done < run; done += kUnroll) {
+#pragma unroll
+      for (int n = 0; n < kUnroll; ++n) {
+        const int index = lane_index() * run + done + n;
+        work += work_of(Request<S>(batch_, bounds_of(index)), index);
+      }
+      pin(work);  // Or clang vectorises the loop, and runs out of scalar registers.
     }
-    return window;
+    const int ends = prefix_sum(work);
+    divide(read_lane(ends, kWaveLanes - 1));
+
+    const int lane = count_lanes(ends <= position_) % kWaveLanes;
+    int start = read_lane(ends - work, lane);
+    for (index_ = lane * run;; index_ += kWaveLanes) {
+      const Window window(*this, bounds_of(index_ + lane_index()), start);
+      start = window.end();
+      if (done() || position_ < start) return window;
+    }
   }
 
   WS_DEVICE void enter(const Request<S>& request, int first_row, int first_tile) {
@@ -187,27 +217,12 @@ class Schedule {
                 smaller(request.tiles() - first_tile, end_ - position_)};
   }
 
-  // Of request `first + lane`. Lanes past the batch's end repeat its last request, without work.
-  WS_DEVICE Bounds<S> lane_bounds(int first) const {
-    return {batch_, smaller(first + lane_index(), u32(batch_.requests - 1))};
+  // Past its end the batch repeats its last request, without work.
+  WS_DEVICE Bounds<S> bounds_of(int index) const {
+    return {batch_, u32(smaller(index, batch_.requests - 1))};
   }
-  WS_DEVICE int lane_work(const Request<S>& request, int first) const {
-    return request.work() * (first + int(lane_index()) < batch_.requests);
-  }
-
-  // Of all requests past the first kWaveLanes.
-  WS_DEVICE int later_work() const {
-    constexpr int kUnroll = 3;  // These share a trip to memory.
-    int total = 0;
-    for (int first = kWaveLanes; first < batch_.requests; first += kUnroll * kWaveLanes) {
-#pragma unroll
-      for (int n = 0; n < kUnroll; ++n) {
-        const int next = first + n * kWaveLanes;
-        total += lane_work(Request<S>(batch_, lane_bounds(next)), next);
-      }
-      pin(total);  // Or clang vectorises the loop, and runs out of scalar registers.
-    }
-    return uniform(reduce_neighbours<kWaveLanes>(total, Sum{}));
+  WS_DEVICE int work_of(const Request<S>& request, int index) const {
+    return request.work() * (index < batch_.requests);
   }
 
   const Batch batch_;

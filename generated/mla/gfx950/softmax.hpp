@@ -64,11 +64,12 @@ class Softmax {
     return weights;
   }
 
-  // Once all slices have published: raises the reference above their peaks. If that moves it,
-  // `rescale` gets the factor for the row's sums.
+  // Once all slices have published.
+  WS_DEVICE f32x4 peaks(const Exchange& exchange) const { return load<f32x4>(exchange.peaks[row_]); }
+
+  // Raises the reference above the peaks. If that moves it, `rescale` gets the factor for the sums.
   template <class Rescale>
-  WS_DEVICE void advance(const Exchange& exchange, Rescale rescale) {
-    const f32x4 peaks = load<f32x4>(exchange.peaks[row_]);
+  WS_DEVICE void advance(f32x4 peaks, Rescale rescale) {
     const float top = larger(larger(peaks.x, peaks.y), larger(peaks.z, peaks.w));
     if (ballot(top > total_.reference)) {
       const float reference = top > total_.reference ? top + kHeadroom : total_.reference;

@@ -14,9 +14,7 @@ struct Copier {
   static constexpr int kLoads = Tokens::kPieces * (S::kTokenScales > 0 ? 2 : 1);
 
   static WS_DEVICE bool is_copying() {
-    // Of specialised waves, those with time to spare: widening MXFP4 keeps the summing ones busy.
-    if constexpr (S::kSpecialised) return S::kTokenScales > 0 ? S::kScores : S::kSums;
-    return wave_index() >= S::kWaves - kSubtiles;
+    return S::kSpecialised ? S::kCopies : wave_index() >= S::kWaves - kSubtiles;
   }
   static WS_DEVICE u32 subtile() { return wave_index() % kSubtiles; }
   static WS_DEVICE u32 token() { return thread_index() / kPieceChunks % kTileTokens; }
@@ -29,21 +27,23 @@ struct Copier {
   // other half.
   template <class... From>
   static WS_DEVICE void copy_tokens(Tile<S>& tile, const From&... from) {
-    Tokens& tokens = tile.tokens[subtile()];
-#pragma unroll
-    for (int piece = 0; piece < Tokens::kPieces; ++piece) {
-      if (!Tokens::holds(piece, chunk())) continue;
-      copy_global_to_shared<kChunkBytes>(tokens.pieces[piece], from..., piece * kPieceBytes);
-    }
+    copy_pieces<kChunkBytes>(tile.tokens[subtile()].pieces, chunk(), from...);
   }
 
   // Byte by byte, since rows of scales may have any stride.
   template <class... From>
   static WS_DEVICE void copy_scales(Tile<S>& tile, const From&... from) {
-#pragma unroll
-    for (int piece = 0; piece < Tokens::kPieces; ++piece) {
-      if (!Tokens::holds(piece, block())) continue;
-      copy_global_to_shared<1>(tile.scales[subtile()][piece], from..., piece * kPieceChunks);
+    copy_pieces<1>(tile.scales[subtile()], block(), from...);
+  }
+
+ private:
+  // The lane copies element `own` of each piece. The last piece may be short.
+  template <int kBytes, class Piece, class... From>
+  static WS_DEVICE void copy_pieces(Piece* pieces, u32 own, const From&... from) {
+    constexpr int kWhole = Tokens::kChunks / kPieceChunks, kStride = kPieceChunks * kBytes;
+    copy_global_to_shared<kBytes, Cache::kKeep, kWhole, kStride>(pieces, from...);
+    if (kWhole < Tokens::kPieces && Tokens::holds(kWhole, own)) {
+      copy_global_to_shared<kBytes>(pieces + kWhole, from..., kWhole * kStride);
     }
   }
 };

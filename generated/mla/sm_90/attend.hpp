@@ -75,7 +75,7 @@ WS_DEVICE void attend(Workspace<S>& shared, Opened, const Queries& queries, cons
 
 #pragma unroll
     for (int n = 0; n < kLaneRows; ++n) {
-      softmaxes[n].advance(exchange, [&](float factor) { sums.rescale(n, factor); });
+      softmaxes[n].advance(softmaxes[n].peaks(exchange), [&](float factor) { sums.rescale(n, factor); });
     }
 #pragma unroll
     for (int subtile = 0; subtile < kSubtiles; ++subtile) {

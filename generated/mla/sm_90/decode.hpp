@@ -53,18 +53,17 @@ template <class Config, template <class> class Source>
 WS_DEVICE void decode(const Batch& batch, const Queries& queries, const KvCache& cache,
                       const Outputs& outputs, const Scratch& scratch) {
   using S = Shape<Config>;
-  using Scoring = Shape<Config, Role::scoring>;
-  using Summing = Shape<Config, Role::summing>;
-  // Each role is compiled by itself, so that neither holds the other's registers.
-  u32 splits = 0;
-  if (batch.requests == 0) [[unlikely]] {
-  } else if constexpr (!S::kSpecialised) {
-    splits = attend_share<S, Source>(batch, queries, cache, outputs, scratch);
-  } else if (wave_index() < kSubtiles) {
-    splits = attend_share<Scoring, Source>(batch, queries, cache, outputs, scratch);
-  } else {
-    splits = attend_share<Summing, Source>(batch, queries, cache, outputs, scratch);
-  }
+  // Each role is compiled by itself, so that none holds another's registers.
+  const auto play = [&]<class Part>(Part) __attribute__((always_inline)) {
+    return attend_share<Part, Source>(batch, queries, cache, outputs, scratch);
+  };
+  const u32 role = wave_index() / kSubtiles;
+  u32 splits;
+  if (batch.requests == 0) [[unlikely]] splits = 0;
+  else if constexpr (!S::kSpecialised) splits = play(S{});
+  else if (role == 0) splits = play(Shape<Config, Role::scoring>{});
+  else if (S::kHasCopiers && role > 1) splits = play(Shape<Config, Role::copying>{});
+  else splits = play(Shape<Config, Role::summing>{});
   clear_unowned<S>(outputs, batch, scratch);
   if (splits > 0) merge<S>(scratch, outputs, shared<S>().splits, splits);
 }

@@ -69,13 +69,33 @@ class Merger {
 
   WS_DEVICE u32 tasks() const { return kItems / kWaveLanes << team_bits_; }
 
-  WS_DEVICE void run(u32 task, const Outputs& outputs) const {
-    const u32 item = task * width() + (lane_index() & (width() - 1));
-    const u32 row = item % S::kPassRows, channel = item / S::kPassRows * 8;
-    Sum sum = fetch(0, row, channel).weigh(*this, -kLargestFloat);
+  // A lane's item, and where its first parts are.
+  struct Item {
+    u32 row, channel;
+    u32 totals[kLaneParts], means[kLaneParts];
+  };
+
+  WS_DEVICE Item locate(u32 task, u32 first_part = 0) const {
+    const u32 index = task * kWaveLanes >> team_bits_ | (lane_index() & (width() - 1));
+    const u32 part = first_part + team() * kLaneParts;
+    Item item{index % S::kPassRows, index / S::kPassRows * 8};
+    const u32 first = item.row < split_.rows ? P::slot(part, false) : P::kNowhere;
+#pragma unroll
+    for (u32 n = 0; n < kLaneParts; ++n) {
+      const u32 slot = first + P::slot(n, n == 0 && part == 0);
+      item.totals[n] = slot + P::total(item.row);
+      item.means[n] = slot + P::means(item.row, item.channel);
+      pin(item.totals[n]), pin(item.means[n]);
+    }
+    return item;
+  }
+
+  WS_DEVICE void run(u32 task, const Item& item, const Outputs& outputs) const {
+    const u32 row = item.row, channel = item.channel;
+    Sum sum = fetch(item).weigh(*this, -kLargestFloat);
     if (split_.parts > batch()) [[unlikely]] {
       for (u32 first = batch(); first < split_.parts; first += batch()) {
-        sum.include(fetch(first, row, channel).weigh(*this, sum.total.reference));
+        sum.include(fetch(locate(task, first)).weigh(*this, sum.total.reference));
       }
     }
     across_teams([&](auto other) {
@@ -152,20 +172,17 @@ class Merger {
     }
   };
 
-  WS_DEVICE Fetched fetch(u32 first, u32 row, u32 channel) const {
-    const u32 part = first + team() * kLaneParts;
-    const auto slot = [&](u32 n) {
-      return row < split_.rows ? P::slot(part + n, n == 0 && part == 0) : P::kNowhere;
-    };
+  WS_DEVICE Fetched fetch(const Item& item) const {
     Fetched fetched;
 #pragma unroll
     for (u32 n = 0; n < kLaneParts; ++n) {
-      fetched.totals[n] = parts_.load<RowTotal, Cache::kCoherent>(slot(n) + P::total(row));
+      fetched.totals[n] = parts_.load<RowTotal, Cache::kCoherent>(item.totals[n]);
     }
+    let_others_load<64>();  // So all waves can weigh their parts while the means arrive.
 #pragma unroll
     for (u32 n = 0; n < 2 * kLaneParts; ++n) {
-      fetched.means[n / 2][n % 2] = parts_.load<f32x4, Cache::kCoherent>(
-          slot(n / 2) + P::means(row, channel) + n % 2 * P::kQuadBytes);
+      fetched.means[n / 2][n % 2] =
+          parts_.load<f32x4, Cache::kCoherent>(item.means[n / 2] + n % 2 * P::kQuadBytes);
     }
     keep_order();
     return fetched;
@@ -192,25 +209,31 @@ struct Splits {
 
 template <class S>
 WS_DEVICE void merge(const Scratch& scratch, const Outputs& outputs, Splits& splits, u32 count) {
-  const u32 own = wave_index();
-  const bool delegate = own < count && Splits::is_delegate(own);
+  // With two passes, each gets every other wave. Delegates take tasks last.
+  const u32 halving = count - 1, own = wave_index() & halving;
+  const u32 waves = S::kWaves >> halving, turn = waves - 1 - (wave_index() >> halving);
+  const bool delegate = Splits::is_delegate(own);
   const Split attended = delegate ? splits.passes[own] : Split{};
   Meeting meeting(scratch.counters + attended.first_rank * kCounterStride, attended.parts);
   finish_stores();
   sync_workgroup();
-  if (delegate) splits.duties[own] = meeting.attend();
+  if (delegate) meeting.arrive();
 
-  const u32 turn = S::kWaves - 1 - own;  // Delegates get tasks last.
-  for (u32 n = 0; n < count; ++n) {
-    const Split split = splits.passes[n].uniform();
-    const Merger<S> merger(scratch, split);
-    u32 task = turn * split.parts + scratch.rank - split.first_rank;
-    u32 stride = S::kWaves * split.parts;
-    if (n == 0) sync_workgroup();
-    const Duty duty = Duty(uniform(int(splits.duties[n])));
-    if (duty == Duty::everything) task = turn, stride = S::kWaves;
-    if (duty == Duty::nothing) task = merger.tasks();
-    for (; task < merger.tasks(); task += stride) merger.run(task, outputs);
+  const Split split = splits.passes[own].uniform();
+  const Merger<S> merger(scratch, split);
+  u32 task = turn * split.parts + scratch.rank - split.first_rank, stride = waves * split.parts;
+  auto item = merger.locate(task);
+  if (delegate) splits.duties[own] = meeting.wait();
+  sync_workgroup();
+
+  const Duty duty = Duty(uniform(int(splits.duties[own])));
+  if (duty != Duty::own_share) [[unlikely]] {
+    task = duty == Duty::everything ? turn : merger.tasks(), stride = waves;
+    item = merger.locate(task);
+  }
+  while (task < merger.tasks()) {
+    merger.run(task, item, outputs);
+    if ((task += stride) < merger.tasks()) [[unlikely]] item = merger.locate(task);
   }
   meeting.leave();
 }

@@ -29,19 +29,34 @@ WS_DEVICE RowPart<S> normalise(const Sums& sums, RowTotal total, float spoiler, 
   return part;
 }
 
-// `Sums::channel(quad)` says where in the slice a quad belongs.
+// `Sums::channel(quad)` says where in the slice a quad belongs. Sums that can `pair` two quads
+// into eight neighbouring channels get wider stores.
 template <class Sums, class S>
-WS_DEVICE void write_row(const Outputs& outputs, const Segment<S>& segment, int row,
+WS_DEVICE void write_row(const Outputs& outputs, const Segment<S>& segment, int own_row,
                          const RowPart<S>& part) {
-  if (!S::kSums || S::pass_row(row) >= segment.rows()) return;
-  const u32 out_row = segment.first_out_row() + S::pass_row(row);
-  bf16* slice = outputs.out + u64(out_row) * S::kLatentDim + S::slice() * S::kSliceChannels;
+  if (!S::kSums) return;
+  constexpr u32 kRowBytes = S::kLatentDim * sizeof(bf16);
+  const int row = S::pass_row(own_row);
+  // Spare rows lie past its end. Writing through leaves nothing to flush when the launch ends.
+  const Buffer out(outputs.out + u64(segment.first_out_row()) * S::kLatentDim,
+                   segment.rows() * kRowBytes);
+  const auto write = [&](u32 channel, auto values) {
+    channel += S::slice() * S::kSliceChannels;
+    out.store<Cache::kCoherent>(row * kRowBytes + channel * sizeof(bf16), values);
+  };
+  const auto packed = [&](int quad) { return pack_bf16(part.means[quad]); };
+  int quad = 0;
+  if constexpr (requires { Sums::pair; }) {
 #pragma unroll
-  for (int quad = 0; quad < part.kQuads; ++quad) {
-    store(slice + Sums::channel(quad), pack_bf16(part.means[quad]));
+    for (; quad + 1 < part.kQuads; quad += 2) {
+      write(Sums::pair_channel(quad), Sums::pair(packed(quad), packed(quad + 1)));
+    }
   }
-  if (outputs.lse && S::slice() == 0 && lane_quarter() == 0)
-    outputs.lse[out_row] = part.total.lse();
+#pragma unroll
+  for (; quad < part.kQuads; ++quad) write(Sums::channel(quad), packed(quad));
+  if (outputs.lse && row < segment.rows() && S::slice() == 0 && lane_quarter() == 0) {
+    outputs.lse[segment.first_out_row() + row] = part.total.lse();
+  }
 }
 
 // Gives tokens `begin` to `end`, which belong to no request, the result of an empty sequence.

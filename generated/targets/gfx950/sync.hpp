@@ -60,7 +60,11 @@ WS_DEVICE void load_argument(T argument) {
 // Counters that workgroups share. Whoever reads, with `acquire` or `release_and_add`, what another
 // workgroup released then sees, with kCoherent loads, what that one had stored as kCoherent. The
 // storing waves must call `finish_stores`, and a barrier must follow, before the release.
-WS_DEVICE void finish_stores() { wait_for_loads<0>(); }
+WS_DEVICE void finish_stores() {
+  sync_wave();
+  __builtin_amdgcn_s_waitcnt(0x0F70);  // vmcnt(0), in a form that clears clang's own count.
+  sync_wave();
+}
 
 WS_DEVICE u32 release_and_add(u32* counter, u32 amount) {
   return __hip_atomic_fetch_add(counter, amount, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
@@ -73,9 +77,14 @@ WS_DEVICE u32 acquire(const u32* counter) {
 // Orders nothing.
 WS_DEVICE void add_to_counter(u32* counter, u32 amount) { release_and_add(counter, amount); }
 
-// Idles while other waves issue loads. A compute unit's accesses return in order, so a slow one
-// that went first would hold theirs up.
-WS_DEVICE void let_others_load() { __builtin_amdgcn_s_sleep(6); }
+// Idles for about kCycles, so that other waves' loads get ahead of this one's next. A compute unit's
+// accesses return in the order of issue.
+template <int kCycles>
+WS_DEVICE void let_others_load() {
+  keep_order();
+  __builtin_amdgcn_s_sleep(kCycles / 64);
+  keep_order();
+}
 
 // Counts this workgroup at `counter`, and tells all its threads whether it is the last of
 // `expected`. The last one sees, with kCoherent loads, what all of them stored as kCoherent before

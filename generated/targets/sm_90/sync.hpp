@@ -63,6 +63,7 @@ WS_DEVICE u32 acquire(const u32* counter) {
 
 WS_DEVICE void add_to_counter(u32* counter, u32 amount) { atomicAdd(counter, amount); }
 
+template <int>
 WS_DEVICE void let_others_load() {}
 
 // The atomic releases and acquires for the whole workgroup, through the barriers round it.
