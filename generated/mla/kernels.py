@@ -173,7 +173,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 128, "bf16", "bf16", 1, 512, 64, 1): Kernel(
         "mla_h128_q1_bf16_bf16_d512r64_p1",
         threads=256,
-        dynamic_lds_bytes=194224,
+        dynamic_lds_bytes=194352,
         workgroups=132,
         pass_rows=32,
         part_bytes=65792,
@@ -181,7 +181,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 128, "bf16", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h128_q1_bf16_fp8_d512r64_p1",
         threads=256,
-        dynamic_lds_bytes=121008,
+        dynamic_lds_bytes=121136,
         workgroups=132,
         pass_rows=32,
         part_bytes=65792,
@@ -189,7 +189,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 128, "fp8_e4m3", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h128_q1_fp8_fp8_d512r64_p1",
         threads=256,
-        dynamic_lds_bytes=121008,
+        dynamic_lds_bytes=121136,
         workgroups=132,
         pass_rows=32,
         part_bytes=65792,
@@ -197,7 +197,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 16, "bf16", "bf16", 1, 512, 64, 1): Kernel(
         "mla_h16_q1_bf16_bf16_d512r64_p1",
         threads=128,
-        dynamic_lds_bytes=170864,
+        dynamic_lds_bytes=170992,
         workgroups=132,
         pass_rows=16,
         part_bytes=32896,
@@ -205,7 +205,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 16, "bf16", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h16_q1_bf16_fp8_d512r64_p1",
         threads=128,
-        dynamic_lds_bytes=97392,
+        dynamic_lds_bytes=97520,
         workgroups=264,
         pass_rows=16,
         part_bytes=32896,
@@ -213,7 +213,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 16, "bf16", "mxfp4", 1, 512, 64, 1): Kernel(
         "mla_h16_q1_bf16_mxfp4_d512r64_p1",
         threads=128,
-        dynamic_lds_bytes=75376,
+        dynamic_lds_bytes=75504,
         workgroups=264,
         pass_rows=16,
         part_bytes=32896,
@@ -221,7 +221,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 16, "fp8_e4m3", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h16_q1_fp8_fp8_d512r64_p1",
         threads=128,
-        dynamic_lds_bytes=97392,
+        dynamic_lds_bytes=97520,
         workgroups=264,
         pass_rows=16,
         part_bytes=32896,
@@ -229,7 +229,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 16, "bf16", "fp8_e4m3", 1, 512, 64, 4): Kernel(
         "mla_h16_q4_bf16_fp8_d512r64_p1",
         threads=256,
-        dynamic_lds_bytes=121008,
+        dynamic_lds_bytes=121136,
         workgroups=132,
         pass_rows=32,
         part_bytes=65792,
@@ -237,7 +237,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 16, "fp8_e4m3", "fp8_e4m3", 1, 512, 64, 4): Kernel(
         "mla_h16_q4_fp8_fp8_d512r64_p1",
         threads=256,
-        dynamic_lds_bytes=121008,
+        dynamic_lds_bytes=121136,
         workgroups=132,
         pass_rows=32,
         part_bytes=65792,
@@ -245,7 +245,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 32, "bf16", "bf16", 1, 512, 64, 1): Kernel(
         "mla_h32_q1_bf16_bf16_d512r64_p1",
         threads=256,
-        dynamic_lds_bytes=194224,
+        dynamic_lds_bytes=194352,
         workgroups=132,
         pass_rows=32,
         part_bytes=65792,
@@ -253,7 +253,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 32, "bf16", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h32_q1_bf16_fp8_d512r64_p1",
         threads=256,
-        dynamic_lds_bytes=121008,
+        dynamic_lds_bytes=121136,
         workgroups=132,
         pass_rows=32,
         part_bytes=65792,
@@ -261,7 +261,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 32, "fp8_e4m3", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h32_q1_fp8_fp8_d512r64_p1",
         threads=256,
-        dynamic_lds_bytes=121008,
+        dynamic_lds_bytes=121136,
         workgroups=132,
         pass_rows=32,
         part_bytes=65792,
@@ -269,7 +269,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 64, "bf16", "bf16", 1, 512, 64, 1): Kernel(
         "mla_h64_q1_bf16_bf16_d512r64_p1",
         threads=256,
-        dynamic_lds_bytes=194224,
+        dynamic_lds_bytes=194352,
         workgroups=132,
         pass_rows=32,
         part_bytes=65792,
@@ -277,7 +277,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 64, "bf16", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h64_q1_bf16_fp8_d512r64_p1",
         threads=256,
-        dynamic_lds_bytes=121008,
+        dynamic_lds_bytes=121136,
         workgroups=132,
         pass_rows=32,
         part_bytes=65792,
@@ -285,7 +285,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 64, "fp8_e4m3", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h64_q1_fp8_fp8_d512r64_p1",
         threads=256,
-        dynamic_lds_bytes=121008,
+        dynamic_lds_bytes=121136,
         workgroups=132,
         pass_rows=32,
         part_bytes=65792,
@@ -293,7 +293,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 8, "bf16", "bf16", 1, 512, 64, 1): Kernel(
         "mla_h8_q1_bf16_bf16_d512r64_p1",
         threads=128,
-        dynamic_lds_bytes=170864,
+        dynamic_lds_bytes=170992,
         workgroups=132,
         pass_rows=16,
         part_bytes=32896,
@@ -301,7 +301,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 8, "bf16", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h8_q1_bf16_fp8_d512r64_p1",
         threads=128,
-        dynamic_lds_bytes=97392,
+        dynamic_lds_bytes=97520,
         workgroups=264,
         pass_rows=16,
         part_bytes=32896,
@@ -309,7 +309,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 8, "fp8_e4m3", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h8_q1_fp8_fp8_d512r64_p1",
         threads=128,
-        dynamic_lds_bytes=97392,
+        dynamic_lds_bytes=97520,
         workgroups=264,
         pass_rows=16,
         part_bytes=32896,

@@ -25,7 +25,7 @@ SCALED_MFMA = r"v_mfma_scale_f32_16x16x128_f8f6f4"
 INSTRUCTIONS = {
     "bf16": ["v_mfma_f32_16x16x32_bf16", "ds_read_b64_tr_b16"],
     "fp8_e4m3": [SCALED_MFMA, "ds_read_b64_tr_b8", "v_cvt_pk_fp8_f32"],
-    "mxfp4": [SCALED_MFMA + ".*cbsz:4", "ds_read_b64_tr_b8", "v_cvt_scalef32_pk_bf16_fp4"],
+    "mxfp4": [SCALED_MFMA + ".*cbsz:4", "ds_read_b64_tr_b4", "v_cvt_scalef32_pk_bf16_fp4"],
 }
 
 

@@ -11,6 +11,7 @@ SUBTILES = 4
 _PIECE_BYTES = 64
 _EXCHANGE_BYTES = 512
 _SPLITS_BYTES = 48
+_TALLY_LANE_BYTES = 4
 
 
 class Footprint(NamedTuple):
@@ -55,7 +56,8 @@ def _gfx950(spec: MlaSpec, groups: int, waves: int, stages: int) -> Footprint:
         lds_bytes=mailboxes * (_EXCHANGE_BYTES + weights)
         + stages * page_table
         + ring
-        + _SPLITS_BYTES,
+        + _SPLITS_BYTES
+        + 64 * _TALLY_LANE_BYTES,
         registers=registers,
         loads_per_tile=_pieces(spec) * (2 if spec.kv_dtype == "mxfp4" else 1) + 1,
     )
@@ -68,7 +70,8 @@ def _sm_90(spec: MlaSpec, groups: int, waves: int, stages: int) -> Footprint:
     return Footprint(
         lds_bytes=groups * (_EXCHANGE_BYTES + weights + queries)
         + stages * _tile_bytes(spec)
-        + _SPLITS_BYTES,
+        + _SPLITS_BYTES
+        + 32 * _TALLY_LANE_BYTES,
         registers=spec.kv_lora_rank * groups // waves // 2 + 140,
         loads_per_tile=1,
     )

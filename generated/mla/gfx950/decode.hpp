@@ -12,6 +12,7 @@ template <class S>
 struct Shared {
   Workspace<S> workspace;
   Splits splits;
+  Tally tally;
 };
 
 // Taken as plain words, so that both roles get the same memory.
@@ -26,7 +27,7 @@ template <class S, template <class> class Source>
 WS_DEVICE u32 attend_share(const Batch& batch, const Queries& queries, const KvCache& cache,
                            const Outputs& outputs, const Scratch& scratch) {
   Workspace<S>& workspace = shared<S>().workspace;
-  Schedule<S> schedule(batch, scratch.workgroups, scratch.rank, [&] {
+  Schedule<S> schedule(batch, scratch.workgroups, scratch.rank, shared<S>().tally, [&] {
     load_argument(queries.data), load_argument(queries.token_stride);
     load_argument(queries.head_stride), load_argument(cache.data);
   });

@@ -16,7 +16,7 @@ struct mla_h16_q1_bf16_bf16_d512r64_p1 {
   static constexpr int kWaves = 4;
   static constexpr int kStages = 2;
   static constexpr int kLeastTiles = 1;
-  static constexpr int kLdsBytes = 152112;
+  static constexpr int kLdsBytes = 152368;
   static constexpr int kPartBytes = 32896;
 };
 

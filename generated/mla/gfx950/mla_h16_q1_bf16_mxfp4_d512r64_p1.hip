@@ -14,7 +14,7 @@ struct mla_h16_q1_bf16_mxfp4_d512r64_p1 {
   static constexpr int kWaves = 12;
   static constexpr int kStages = 4;
   static constexpr int kLeastTiles = 1;
-  static constexpr int kLdsBytes = 115760;
+  static constexpr int kLdsBytes = 116016;
   static constexpr int kPartBytes = 32896;
 };
 

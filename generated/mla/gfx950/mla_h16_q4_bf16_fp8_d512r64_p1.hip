@@ -14,7 +14,7 @@ struct mla_h16_q4_bf16_fp8_d512r64_p1 {
   static constexpr int kWaves = 4;
   static constexpr int kStages = 4;
   static constexpr int kLeastTiles = 1;
-  static constexpr int kLdsBytes = 161840;
+  static constexpr int kLdsBytes = 162096;
   static constexpr int kPartBytes = 131584;
 };
 

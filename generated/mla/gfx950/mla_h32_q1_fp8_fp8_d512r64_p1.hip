@@ -15,7 +15,7 @@ struct mla_h32_q1_fp8_fp8_d512r64_p1 {
   static constexpr int kWaves = 4;
   static constexpr int kStages = 4;
   static constexpr int kLeastTiles = 1;
-  static constexpr int kLdsBytes = 156720;
+  static constexpr int kLdsBytes = 156976;
   static constexpr int kPartBytes = 65792;
 };
 

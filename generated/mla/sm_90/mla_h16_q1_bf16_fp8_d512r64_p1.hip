@@ -17,7 +17,7 @@ struct mla_h16_q1_bf16_fp8_d512r64_p1 {
   static constexpr int kWaves = 4;
   static constexpr int kStages = 2;
   static constexpr int kLeastTiles = 1;
-  static constexpr int kLdsBytes = 97392;
+  static constexpr int kLdsBytes = 97520;
   static constexpr int kPartBytes = 32896;
 };
 

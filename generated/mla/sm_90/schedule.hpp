@@ -3,8 +3,7 @@
 // Divides a ragged batch evenly among the workgroups, on the device.
 //
 // The tiles of every pass of every request are laid end to end, and each workgroup takes an equal
-// share of that line, the one of its *rank*. Every wave works this out for itself, so nothing is
-// communicated.
+// share of that line, the one of its *rank*. Every workgroup works this out for itself.
 #pragma once
 
 #include "problem.hpp"
@@ -101,13 +100,17 @@ struct alignas(16) Split {
   }
 };
 
+// In LDS, for a batch with more requests than a wave has lanes: the work in each run of them.
+using Tally = int[kWaveLanes];
+
 template <class S>
 class Schedule {
  public:
   // Nothing can be copied before this is done, so it is kept short for a batch that has a lane for
   // each request. `meanwhile` runs while the batch's arrays are on their way.
   template <class Meanwhile>
-  WS_DEVICE Schedule(const Batch& batch, u32 workgroups, u32 rank, Meanwhile meanwhile)
+  WS_DEVICE Schedule(const Batch& batch, u32 workgroups, u32 rank, Tally& tally,
+                     Meanwhile meanwhile)
       : batch_(batch) {
     const Bounds<S> bounds = bounds_of(lane_index());
     // Rounded up, so that the shares never fall short.
@@ -126,7 +129,7 @@ class Schedule {
       window = Window(*this, bounds, 0);
       divide(window.end());
     } else {
-      window = seek(divide);
+      window = seek(tally, divide);
     }
 
     const int lane = count_lanes(window.ends <= position_) % kWaveLanes;
@@ -186,20 +189,22 @@ class Schedule {
     return larger<u32>(total / 128 >= requests ? 4 : total / 64 >= requests ? 2 : 1, S::kLeastTiles);
   }
 
-  // In a larger batch each lane first adds up a run of requests.
+  // In a larger batch a lane first stands for a run of requests, which four threads add up.
   template <class Divide>
-  WS_DEVICE Window seek(Divide divide) {
-    constexpr int kUnroll = 4;  // These share a trip to memory.
-    const int run = ceil_div(batch_.requests, kUnroll * kWaveLanes) * kUnroll;
-    int work = 0;
-    for (int done = 0; done < run; done += kUnroll) {
-#pragma unroll
-      for (int n = 0; n < kUnroll; ++n) {
-        const int index = lane_index() * run + done + n;
+  WS_DEVICE Window seek(Tally& tally, Divide divide) {
+    constexpr int kSharers = 4;
+    const int each = ceil_div(batch_.requests, kSharers * kWaveLanes), run = kSharers * each;
+    if (wave_index() < kSharers) {
+      int work = 0;
+#pragma unroll 1
+      for (int n = 0, index = thread_index() * each; n < each; ++n, ++index) {
         work += work_of(Request<S>(batch_, bounds_of(index)), index);
       }
-      pin(work);  // Or clang vectorises the loop, and runs out of scalar registers.
+      work = reduce_neighbours<kSharers>(work, [](int a, int b) { return a + b; });
+      if (thread_index() % kSharers == 0) tally[thread_index() / kSharers] = work;
     }
+    sync_workgroup();
+    const int work = tally[lane_index()];
     const int ends = prefix_sum(work);
     divide(read_lane(ends, kWaveLanes - 1));
 
