@@ -29,6 +29,7 @@ UNUSUAL = [
     variant(heads=40, page_size=32, kv_dtype="bf16", q_dtype="fp8_e4m3"),
     variant(heads=4, page_size=4, kv_dtype="mxfp4", kv_lora_rank=128, rope_dim=32),
     variant(heads=64, kv_lora_rank=768, rope_dim=128),
+    variant(heads=16, kv_dtype="mxfp4", kv_lora_rank=1024, rope_dim=0),
 ]
 
 

@@ -78,3 +78,14 @@ def test_one_long_sequence_among_short_ones_is_shared_evenly():
     tiles = [record.bytes_read_by_argument[KV] / (64 * 576) for record in records]
     mean = sum(lengths) / 64 / 256
     assert sum(tiles) == 256 * mean and max(tiles) <= max(1.3 * mean, math.ceil(mean))
+
+
+@pytest.mark.parametrize("workgroups, gives_up", [(256, False), (1024, True)])
+def test_a_meeting_is_given_up_only_if_its_members_cannot_all_run(
+    generate_package, workgroups, gives_up
+):
+    package = generate_package(spec_text(FP8, workgroups=workgroups, least_tiles=1))
+    *_, (first,) = assert_accurate(package, make_inputs(FP8, [64 * 300] + [1] * 4))
+    # One arrives and one leaves. The third is that of a member that leaves early.
+    atomics = [each for each in first.by_instruction if "atomic" in each.mnemonic]
+    assert len(atomics) == 2 + gives_up

@@ -40,6 +40,13 @@ def test_long_shares_turn_the_ring(generate_package, spec, paged):
     assert_accurate(package, make_inputs(spec, [1500, 70, 0, 129, 900], paged=paged))
 
 
+@pytest.mark.parametrize("kv_dtype, waves", [("fp8_e4m3", 12), ("mxfp4", 8), ("mxfp4", 4)])
+def test_other_numbers_of_waves(generate_package, kv_dtype, waves):
+    spec = variant(q_dtype="fp8_e4m3", kv_dtype=kv_dtype)
+    package = generate_package(spec_text(spec, waves=waves, workgroups=3))
+    assert_accurate(package, make_inputs(spec, [900, 70, 0, 129], paged=True))
+
+
 @each_format
 @pytest.mark.parametrize("deviation", [0.01, 10, 300, 1e12])
 def test_flat_peaked_and_huge_scores(spec, deviation):
@@ -82,6 +89,15 @@ def test_mxfp4_scales_of_any_size_and_row_stride():
             assert relative_l2(out * unshift, expected * unshift) <= 1e-2
 
 
+@pytest.mark.parametrize("shift", [-90, 100])
+def test_mxfp4_scales_near_the_ends_of_their_range(shift):
+    inputs = make_inputs(variant(kv_dtype="mxfp4"), [150, 3])
+    scales = inputs["kv_scale"]
+    scales.copy_(torch.where(scales == 0xFF, scales, scales.int() + shift))
+    inputs["q"] *= 2.0**-shift
+    assert_accurate(generated, inputs)
+
+
 @pytest.mark.parametrize("spec", UNUSUAL, ids=name)
 @settings(max_examples=6)
 @given(data=st.data())
@@ -112,7 +128,7 @@ def test_the_bits_do_not_depend_on_the_order_of_workgroups():
 def test_workgroups_that_cannot_all_run_at_once_do_not_wait_for_ever(generate_package):
     """The first request has more parts than a GPU holds workgroups of this size."""
     package = generate_package(spec_text(FP8, workgroups=1024, least_tiles=1))
-    inputs = make_inputs(FP8, [64 * 300, 500])
+    inputs = make_inputs(FP8, [64 * 300] + [1] * 4)
     first, second = (assert_accurate(package, inputs, order=seed) for seed in (None, 1))
     assert torch.equal(first[0], second[0]) and torch.equal(first[1], second[1])
 

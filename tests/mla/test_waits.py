@@ -7,7 +7,7 @@ import pytest
 
 from codegen.families.mla.inputs import make_inputs
 from codegen.simulator import Fault
-from tests.mla.support import FP8, decode, spec_text
+from tests.mla.support import decode, spec_text, variant
 
 
 def is_needed(wait, kernel):
@@ -28,10 +28,14 @@ def is_needed(wait, kernel):
     return "lgkmcnt(14)" not in wait.text  # clang's most; a full counter stalls issue anyway.
 
 
-@pytest.mark.parametrize("waves, paged", [(8, False), (8, True), (4, False)])
-def test_deleting_a_needed_wait_or_barrier_is_a_fault(generate_package, waves, paged):
-    package = generate_package(spec_text(FP8, waves=waves, workgroups=3))
-    inputs = make_inputs(FP8, [70, 0, 800, 200], paged=paged)
+@pytest.mark.parametrize(
+    "kv_dtype, waves, paged",
+    [("fp8_e4m3", 8, False), ("fp8_e4m3", 8, True), ("fp8_e4m3", 4, False), ("mxfp4", 12, False)],
+)
+def test_deleting_a_needed_wait_or_barrier_is_a_fault(generate_package, kv_dtype, waves, paged):
+    spec = variant(kv_dtype=kv_dtype)
+    package = generate_package(spec_text(spec, waves=waves, workgroups=3))
+    inputs = make_inputs(spec, [70, 0, 800, 200], paged=paged)
     *_, (record,) = decode(package, inputs)
     waits = [each for each in record.by_instruction if each.mnemonic in ("s_waitcnt", "s_barrier")]
     needed = [wait for wait in waits if is_needed(wait, record.kernel)]

@@ -142,7 +142,7 @@ WS_DEVICE Loader<S> open(Workspace<S>& shared, const Queries& queries, const KvC
   const Ring<S, Source> ring{shared, {cache, segment} };
   const Loader<S> loader(queries, segment);
   ring.source.prepare(shared.pages);
-  if (S::kSpecialised) sync_workgroup();
+  if (S::kSpecialised) sync_workgroup();  // Keeps the queries ahead of the copies.
   ring.template fill<0, ring.kEarly>();
   keep_order();
   return loader;

@@ -186,7 +186,8 @@ class Schedule {
   // share of two or four tiles is quicker.
   WS_DEVICE u32 least_share(u32 total) const {
     const u32 requests = batch_.requests;
-    return larger<u32>(total / 128 >= requests ? 4 : total / 64 >= requests ? 2 : 1, S::kLeastTiles);
+    const u32 quickest = total / 128 >= requests ? 4 : total / 64 >= requests ? 2 : 1;
+    return larger<u32>(quickest, S::kLeastTiles);
   }
 
   // In a larger batch a lane first stands for a run of requests, which four threads add up.

@@ -34,7 +34,7 @@ WS_DEVICE u32 attend_share(const Batch& batch, const Queries& queries, const KvC
   const Segment<S>& segment = schedule.segment();
   u32 splits = 0;
   if (schedule.done()) [[unlikely]] return splits;
-  // Opened inside the loop, the first segment would wait for all that the compiler hoists out of it.
+  // Opened in the loop, the first segment would wait for all that the compiler hoists out of it.
   auto opened = open<S, Source<S>>(workspace, queries, cache, segment);
   while (true) {
     RowPart<S> rows[kLaneRows];

@@ -125,7 +125,9 @@ class Merger {
       combine([&]<class T>(T value) {
         auto words = bit_cast<Vector<u32, sizeof(T) / 4>>(value);
 #pragma unroll
-        for (int n = 0; n < sizeof(T) / 4; ++n) words[n] = shuffle(words[n], lane_index() ^ distance);
+        for (int n = 0; n < sizeof(T) / 4; ++n) {
+          words[n] = shuffle(words[n], lane_index() ^ distance);
+        }
         return bit_cast<T>(words);
       });
     }

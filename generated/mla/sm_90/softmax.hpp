@@ -65,7 +65,9 @@ class Softmax {
   }
 
   // Once all slices have published.
-  WS_DEVICE f32x4 peaks(const Exchange& exchange) const { return load<f32x4>(exchange.peaks[row_]); }
+  WS_DEVICE f32x4 peaks(const Exchange& exchange) const {
+    return load<f32x4>(exchange.peaks[row_]);
+  }
 
   // Raises the reference above the peaks. If that moves it, `rescale` gets the factor for the sums.
   template <class Rescale>

@@ -77,8 +77,8 @@ WS_DEVICE u32 acquire(const u32* counter) {
 // Orders nothing.
 WS_DEVICE void add_to_counter(u32* counter, u32 amount) { release_and_add(counter, amount); }
 
-// Idles for about kCycles, so that other waves' loads get ahead of this one's next. A compute unit's
-// accesses return in the order of issue.
+// Idles for about kCycles, so that other waves' loads get ahead of this one's next. A compute
+// unit's accesses return in the order of issue.
 template <int kCycles>
 WS_DEVICE void let_others_load() {
   keep_order();
