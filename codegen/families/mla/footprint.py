@@ -20,10 +20,6 @@ class Footprint(NamedTuple):
     loads_per_tile: int  # As a wave counts them when it waits.
 
 
-def is_specialised(groups: int, waves: int) -> bool:
-    return waves > groups * SUBTILES
-
-
 def _pieces(spec: MlaSpec) -> int:
     return ceil_div(spec.token_bytes, _PIECE_BYTES)
 
@@ -48,7 +44,7 @@ def _gfx950(spec: MlaSpec, groups: int, waves: int, stages: int) -> Footprint:
     if waves > 2 * SUBTILES:
         keys = _pieces(spec) * (5 if excesses else 4)
         mailboxes, registers = 2, max(query_registers + keys + 60, sums + 130)
-    elif is_specialised(groups, waves):
+    elif waves > groups * SUBTILES:
         mailboxes, registers = 2, 3 * max(sums, query_registers) // 2 + 110
     else:
         mailboxes, registers = groups, 3 * sums // 2 + query_registers + 180
@@ -64,16 +60,26 @@ def _gfx950(spec: MlaSpec, groups: int, waves: int, stages: int) -> Footprint:
 
 
 def _sm_90(spec: MlaSpec, groups: int, waves: int, stages: int) -> Footprint:
-    padding = {"bf16": 16, "fp8_e4m3": 32, "mxfp4": 64}[spec.kv_dtype]
-    queries = GROUP_ROWS * (round_up(2 * spec.width, 128) + padding + 4)
-    weights = 4096
+    tokens, padded_columns = SUBTILES * GROUP_ROWS, 72
+    scales = spec.width // 32 if spec.kv_dtype == "mxfp4" else 0
+    padding, arrivals = 8 * 16, 16
+    stage = tokens * (spec.token_bytes + 2 * scales) + padding + arrivals
+    queries, products = 2 * spec.width + 16, 4 * 4 * padded_columns  # Bytes of one row.
+    weights = 2 * padded_columns + 12
+    if groups == 1 and spec.width <= 768:  # The queries move on to registers.
+        row = max(queries, products) + weights
+        query_registers = round_up(spec.width, 128 if scales else 64) // 16
+    else:
+        row, query_registers = queries + products + weights, 0
+    sums = groups * (spec.kv_lora_rank + 4 * tokens) // 2 // waves
     return Footprint(
-        lds_bytes=groups * (_EXCHANGE_BYTES + weights + queries)
-        + stages * _tile_bytes(spec)
+        lds_bytes=stages * stage
+        + groups * GROUP_ROWS * row
         + _SPLITS_BYTES
         + 32 * _TALLY_LANE_BYTES,
-        registers=spec.kv_lora_rank * groups // waves // 2 + 140,
-        loads_per_tile=1,
+        # The feeding waves keep 32 of the 256 registers that each of eight waves could have.
+        registers=query_registers + sums + (110 if waves > 4 else 78),
+        loads_per_tile=0,
     )
 
 

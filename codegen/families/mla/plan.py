@@ -7,19 +7,18 @@ from typing import NamedTuple
 from ...arithmetic import ceil_div
 from ...family import Objection, Unplannable
 from ...targets import Target
-from .footprint import FOOTPRINTS, GROUP_ROWS, Footprint, is_specialised
+from .footprint import FOOTPRINTS, GROUP_ROWS, SUBTILES, Footprint
 from .spec import MlaHints, MlaSpec
 
 
 class _Habits(NamedTuple):
-    can_specialise: bool
+    waves_divide_work: bool  # By row group or by role. Otherwise all of them share every step.
+    feeding_waves: int
     most_stages: int  # By default.
-    most_resident: int  # Workgroups on a compute unit, by default.
 
 
-# On gfx950 two tiles in use and two in flight are all that helps. sm_90 does better with its
-# LDS spent on a second workgroup.
-_HABITS = {"gfx950": _Habits(True, 4, 1), "sm_90": _Habits(False, 2, 2)}
+# On gfx950 two tiles in use and two in flight are all that helps.
+_HABITS = {"gfx950": _Habits(True, 0, 4), "sm_90": _Habits(False, 4, 2)}
 _LEAST_TILES = 1
 
 
@@ -34,8 +33,18 @@ class MlaPlan:
     workgroups: int
 
     @property
+    def feeding_waves(self) -> int:
+        return _HABITS[self.target.name].feeding_waves
+
+    @property
     def threads(self) -> int:
-        return self.waves * self.target.wave_lanes
+        return (self.waves + self.feeding_waves) * self.target.wave_lanes
+
+    @property
+    def slices(self) -> int:
+        if _HABITS[self.target.name].waves_divide_work:
+            return min(self.waves // self.row_groups, SUBTILES)
+        return self.waves
 
     @property
     def pass_rows(self) -> int:
@@ -56,13 +65,16 @@ class MlaPlan:
 
     def objections(self) -> Iterator[Objection]:
         target, (lds_bytes, registers, loads) = self.target, self._footprint
-        specialised = is_specialised(self.row_groups, self.waves)
-        if specialised and not (_HABITS[target.name].can_specialise and self.stages > 2):
-            yield Objection(
-                "waves", "one row group takes over 4 waves only on gfx950, with 3 stages; use 4"
-            )
+        specialised = self.waves > self.row_groups * self.slices
+        multiple = self.slices * (32 if self.spec.kv_dtype == "mxfp4" else 16)
+        if self.waves > 8 and self.feeding_waves:
+            yield Objection("waves", f"{target.name} adds the waves that copy itself; use 4 or 8")
         elif self.waves > 8 and self.row_groups > 1:
             yield Objection("waves", "only one row group takes 12 waves; use 4 or 8")
+        elif specialised and self.stages < 3:
+            yield Objection("waves", "one row group takes over 4 waves only with 3 stages; use 4")
+        elif self.spec.kv_lora_rank % multiple:
+            yield Objection("waves", f"they need a multiple of {multiple} latent channels; use 4")
         elif registers > (budget := target.register_budget(self.waves)):
             key = "waves" if specialised else "row_groups"
             yield Objection(key, f"a lane would need {registers} registers of {budget}; use fewer")
@@ -80,7 +92,9 @@ class MlaPlan:
             yield Objection("stages", remedy)
 
 
-def _wave_counts(spec: MlaSpec, groups: int) -> list[int]:
+def _wave_counts(spec: MlaSpec, groups: int, habits: _Habits) -> list[int]:
+    if not habits.waves_divide_work:
+        return [8, 4]
     if groups > 1:
         return [4, 8]
     # Widening MXFP4 leaves the summing waves no time to copy.
@@ -92,19 +106,15 @@ def plan(spec: MlaSpec, hints: MlaHints, target: Target) -> MlaPlan:
     needed = ceil_div(spec.heads * spec.max_q_len, GROUP_ROWS)
     habits = _HABITS[target.name]
     group_counts = [n for n in (4, 2) if n < 2 * needed] + [1]
+    least_tiles = hints.least_tiles or _LEAST_TILES
+    workgroups = hints.workgroups or target.compute_units
     candidates = [
-        MlaPlan(
-            spec, target, groups, waves, stages, hints.least_tiles or _LEAST_TILES, workgroups=0
-        )
+        MlaPlan(spec, target, groups, waves, stages, least_tiles, workgroups)
         for groups in ([hints.row_groups] if hints.row_groups else group_counts)
-        for waves in ([hints.waves] if hints.waves else _wave_counts(spec, groups))
+        for waves in ([hints.waves] if hints.waves else _wave_counts(spec, groups, habits))
         for stages in ([hints.stages] if hints.stages else range(habits.most_stages, 1, -1))
     ]
     for candidate in candidates:
         if not any(candidate.objections()):
-            fitting = target.lds_bytes // candidate.lds_bytes if candidate.waves == 4 else 1
-            resident = min(fitting, habits.most_resident)
-            return replace(
-                candidate, workgroups=hints.workgroups or resident * target.compute_units
-            )
+            return candidate
     raise Unplannable(*candidates[-1].objections())

@@ -8,8 +8,6 @@
 
 namespace ws::mla {
 
-constexpr int kLaneRows = 1;
-
 template <class S>
 using Loader = QueryLoader<S, typename Format<S>::Query>;
 
@@ -151,7 +149,7 @@ WS_DEVICE Loader<S> open(Workspace<S>& shared, const Queries& queries, const KvC
 template <class S, class Source>
 WS_DEVICE void attend(Workspace<S>& shared, const Loader<S>& loader, const Queries& queries,
                       const KvCache& cache, const Segment<S>& segment,
-                      RowPart<S> (&rows)[kLaneRows]) {
+                      RowPart<S> (&rows)[S::kLaneRows]) {
   const Ring<S, Source> ring{shared, {cache, segment} };
   const Scales<S> scales(queries, cache);
   const int visible = segment.visible_tokens(S::pass_row(0));

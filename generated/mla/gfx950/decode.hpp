@@ -30,17 +30,19 @@ WS_DEVICE u32 attend_share(const Batch& batch, const Queries& queries, const KvC
   Schedule<S> schedule(batch, scratch.workgroups, scratch.rank, shared<S>().tally, [&] {
     load_argument(queries.data), load_argument(queries.token_stride);
     load_argument(queries.head_stride), load_argument(cache.data);
+    if constexpr (S::kFeedingWaves > 0) workspace.ring.open();
   });
   const Segment<S>& segment = schedule.segment();
   u32 splits = 0;
   if (schedule.done()) [[unlikely]] return splits;
+  if constexpr (S::kFeedingWaves > 0) Source<S>::branch_off(workspace.ring, schedule, cache);
   // Opened in the loop, the first segment would wait for all that the compiler hoists out of it.
   auto opened = open<S, Source<S>>(workspace, queries, cache, segment);
   while (true) {
-    RowPart<S> rows[kLaneRows];
+    RowPart<S> rows[S::kLaneRows];
     attend<S, Source<S>>(workspace, opened, queries, cache, segment, rows);
 #pragma unroll
-    for (int row = 0; row < kLaneRows; ++row) {
+    for (int row = 0; row < S::kLaneRows; ++row) {
       if (segment.is_whole()) write_row<Sums<S>>(outputs, segment, row, rows[row]);
       else store_part<Sums<S>>(scratch, segment, row, rows[row]);
     }

@@ -7,7 +7,7 @@
 #include "decode.hpp"
 
 #define WS_MLA_DECODE(symbol, Config, Source)                                                    \
-  WS_KERNEL(ws::mla::Shape<Config>::kThreads)                                                    \
+  WS_KERNEL(ws::mla::Shape<Config>::kAllThreads)                                                 \
   symbol(const int* qo_indptr, const int* kv_indptr, const int* last_page_lens, int requests,    \
          int query_tokens, int max_q_len, int listed_pages, int workgroups, float sm_scale,      \
          const ws::u8* q, ws::i64 q_token_stride, ws::i64 q_head_stride, const float* q_scale,   \

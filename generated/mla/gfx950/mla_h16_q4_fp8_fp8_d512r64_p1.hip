@@ -12,6 +12,8 @@ struct mla_h16_q4_fp8_fp8_d512r64_p1 {
   static constexpr auto kCacheDtype = ws::mla::Dtype::fp8_e4m3;
   static constexpr int kGroups = 4;
   static constexpr int kWaves = 4;
+  static constexpr int kFeedingWaves = 0;
+  static constexpr int kSlices = 1;
   static constexpr int kStages = 4;
   static constexpr int kLeastTiles = 1;
   static constexpr int kLdsBytes = 162096;

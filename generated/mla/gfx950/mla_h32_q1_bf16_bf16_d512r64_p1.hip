@@ -13,6 +13,8 @@ struct mla_h32_q1_bf16_bf16_d512r64_p1 {
   static constexpr auto kCacheDtype = ws::mla::Dtype::bf16;
   static constexpr int kGroups = 2;
   static constexpr int kWaves = 4;
+  static constexpr int kFeedingWaves = 0;
+  static constexpr int kSlices = 2;
   static constexpr int kStages = 2;
   static constexpr int kLeastTiles = 1;
   static constexpr int kLdsBytes = 154928;

@@ -5,6 +5,7 @@
 
 #include "schedule.hpp"
 #include "slots.hpp"
+#include "tile.hpp"
 
 namespace ws::mla {
 

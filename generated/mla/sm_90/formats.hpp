@@ -12,7 +12,6 @@
 namespace ws::mla {
 
 struct Bf16Products {
-  static constexpr u32 kOnes = 0x3F803F80;
   static WS_DEVICE u32x2 pack(f32x4 weights) { return pack_bf16(weights); }
   static WS_DEVICE f32x4 multiply(u32x4 a, u32x2 b, f32x4 c) { return mma_m16n8k16_bf16(a, b, c); }
 
@@ -38,7 +37,6 @@ struct Format<Dtype::bf16> : Bf16Products {
 template <>
 struct Format<Dtype::fp8_e4m3> {
   static constexpr int kPairs = 2;
-  static constexpr u32 kOnes = 0x3C003C00;
   static WS_DEVICE u32x2 pack(f32x4 weights) { return pack_half(weights); }
   static WS_DEVICE f32x4 multiply(u32x4 a, u32x2 b, f32x4 c) { return mma_m16n8k16_f16(a, b, c); }
 

@@ -12,9 +12,11 @@ struct mla_h128_q1_bf16_bf16_d512r64_p1 {
   static constexpr auto kCacheDtype = ws::mla::Dtype::bf16;
   static constexpr int kGroups = 2;
   static constexpr int kWaves = 8;
+  static constexpr int kFeedingWaves = 4;
+  static constexpr int kSlices = 8;
   static constexpr int kStages = 2;
   static constexpr int kLeastTiles = 1;
-  static constexpr int kLdsBytes = 194352;
+  static constexpr int kLdsBytes = 227152;
   static constexpr int kPartBytes = 65792;
 };
 

@@ -11,10 +11,12 @@ struct mla_h16_q1_bf16_mxfp4_d512r64_p1 {
   static constexpr auto kQueryDtype = ws::mla::Dtype::bf16;
   static constexpr auto kCacheDtype = ws::mla::Dtype::mxfp4;
   static constexpr int kGroups = 1;
-  static constexpr int kWaves = 4;
+  static constexpr int kWaves = 8;
+  static constexpr int kFeedingWaves = 4;
+  static constexpr int kSlices = 8;
   static constexpr int kStages = 2;
   static constexpr int kLeastTiles = 1;
-  static constexpr int kLdsBytes = 75504;
+  static constexpr int kLdsBytes = 63120;
   static constexpr int kPartBytes = 32896;
 };
 

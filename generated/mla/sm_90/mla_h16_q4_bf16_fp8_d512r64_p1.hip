@@ -12,9 +12,11 @@ struct mla_h16_q4_bf16_fp8_d512r64_p1 {
   static constexpr auto kCacheDtype = ws::mla::Dtype::fp8_e4m3;
   static constexpr int kGroups = 2;
   static constexpr int kWaves = 8;
+  static constexpr int kFeedingWaves = 4;
+  static constexpr int kSlices = 8;
   static constexpr int kStages = 2;
   static constexpr int kLeastTiles = 1;
-  static constexpr int kLdsBytes = 121136;
+  static constexpr int kLdsBytes = 153424;
   static constexpr int kPartBytes = 65792;
 };
 

@@ -11,10 +11,12 @@ struct mla_h8_q1_bf16_bf16_d512r64_p1 {
   static constexpr auto kQueryDtype = ws::mla::Dtype::bf16;
   static constexpr auto kCacheDtype = ws::mla::Dtype::bf16;
   static constexpr int kGroups = 1;
-  static constexpr int kWaves = 4;
+  static constexpr int kWaves = 8;
+  static constexpr int kFeedingWaves = 4;
+  static constexpr int kSlices = 8;
   static constexpr int kStages = 2;
   static constexpr int kLeastTiles = 1;
-  static constexpr int kLdsBytes = 170992;
+  static constexpr int kLdsBytes = 169104;
   static constexpr int kPartBytes = 32896;
 };
 

@@ -11,10 +11,12 @@ struct mla_h8_q1_fp8_fp8_d512r64_p1 {
   static constexpr auto kQueryDtype = ws::mla::Dtype::fp8_e4m3;
   static constexpr auto kCacheDtype = ws::mla::Dtype::fp8_e4m3;
   static constexpr int kGroups = 1;
-  static constexpr int kWaves = 4;
+  static constexpr int kWaves = 8;
+  static constexpr int kFeedingWaves = 4;
+  static constexpr int kSlices = 8;
   static constexpr int kStages = 2;
   static constexpr int kLeastTiles = 1;
-  static constexpr int kLdsBytes = 97520;
+  static constexpr int kLdsBytes = 95376;
   static constexpr int kPartBytes = 32896;
 };
 

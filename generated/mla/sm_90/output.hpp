@@ -4,7 +4,7 @@
 #pragma once
 
 #include "schedule.hpp"
-#include "softmax.hpp"
+#include "total.hpp"
 
 namespace ws::mla {
 

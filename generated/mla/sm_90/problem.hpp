@@ -7,7 +7,8 @@
 // tokens; a request with more rows takes further *passes*. The waves that share a group are its
 // *slices*: they divide the tile's four *subtiles* for the scores, and the channels for the values.
 // A lone group may have more waves, which are then *specialised*: four score, four sum, and four
-// more, if there are twelve, copy the tiles.
+// more, if there are twelve, copy the tiles. That is gfx950's way. On sm_90 every wave is a slice
+// of all groups, and *feeding* waves, which kWaves does not count, make the copies.
 #pragma once
 
 #include "../../targets/sm_90.hpp"
@@ -20,6 +21,7 @@ constexpr int kGroupRows = 16;
 constexpr int kSubtileTokens = 16;
 constexpr int kSubtiles = 4;
 constexpr int kTileTokens = kSubtiles * kSubtileTokens;
+constexpr int kChunkBytes = 16;  // What a lane moves at once.
 constexpr int kScaleBlock = 32;  // Channels under one MXFP4 scale.
 constexpr float kLog2E = 1.44269504089f;
 
@@ -42,15 +44,16 @@ struct Shape : Config {
       Config::kCacheDtype == Dtype::mxfp4 ? kWidth / kScaleBlock : 0;
 
   static constexpr int kThreads = Config::kWaves * kWaveLanes;
+  static constexpr int kAllThreads = kThreads + Config::kFeedingWaves * kWaveLanes;
   static constexpr int kPassRows = Config::kGroups * kGroupRows;
-  static constexpr bool kSpecialised = Config::kWaves > Config::kGroups * kSubtiles;
-  static constexpr int kSlices = smaller(Config::kWaves / Config::kGroups, kSubtiles);
-  static constexpr int kSliceSubtiles = kSubtiles / kSlices;
-  static constexpr int kSummingThreads = Config::kGroups * kSlices * kWaveLanes;
-  static constexpr int kSliceChannels = Config::kLatentDim / kSlices;
+  static constexpr bool kSpecialised = Config::kWaves > Config::kGroups * Config::kSlices;
+  static constexpr int kSliceSubtiles = kSubtiles / Config::kSlices;
+  static constexpr int kSliceChannels = Config::kLatentDim / Config::kSlices;
+  // Four lanes of each slice share a row.
+  static constexpr int kLaneRows = ceil_div(kPassRows * Config::kSlices * 4, kThreads);
 
-  static WS_DEVICE u32 group() { return wave_index() / kSlices % Config::kGroups; }
-  static WS_DEVICE u32 slice() { return wave_index() % kSlices; }
+  static WS_DEVICE u32 group() { return wave_index() / Config::kSlices % Config::kGroups; }
+  static WS_DEVICE u32 slice() { return wave_index() % Config::kSlices; }
   // Which row of the pass a lane's row `own` is.
   static WS_DEVICE int pass_row(int own) { return group() * kGroupRows + lane_row() + 8 * own; }
 };

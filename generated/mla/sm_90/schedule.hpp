@@ -72,6 +72,7 @@ struct Segment {
   int first_row;  // Within the request.
   int first_tile;
   int tiles;
+  int earlier_tiles;  // Of the workgroup's share.
 
   WS_DEVICE bool is_whole() const { return tiles == request.tiles(); }
   WS_DEVICE int rows() const { return smaller(request.rows() - first_row, S::kPassRows); }
@@ -138,7 +139,7 @@ class Schedule {
     const u32 offset = position_ - read_lane(window.starts, lane);
     u32 pass = 0;
     if (offset >= request.tiles()) [[unlikely]] pass = offset / request.tiles();
-    enter(request, pass * S::kPassRows, offset - pass * request.tiles());
+    enter(request, pass * S::kPassRows, offset - pass * request.tiles(), 0);
     pin(share_);  // Scalar registers are the scarcer kind.
   }
 
@@ -161,7 +162,7 @@ class Schedule {
     for (; first_row >= request.rows(); first_row = 0) {
       request = Request<S>(batch_, Bounds<S>(batch_, ++index_));
     }
-    enter(request, first_row, 0);
+    enter(request, first_row, 0, segment_.earlier_tiles + segment_.tiles);
     return true;
   }
 
@@ -218,9 +219,9 @@ class Schedule {
     }
   }
 
-  WS_DEVICE void enter(const Request<S>& request, int first_row, int first_tile) {
+  WS_DEVICE void enter(const Request<S>& request, int first_row, int first_tile, int earlier) {
     segment_ = {request, first_row, first_tile,
-                smaller(request.tiles() - first_tile, end_ - position_)};
+                smaller(request.tiles() - first_tile, end_ - position_), earlier};
   }
 
   // Past its end the batch repeats its last request, without work.

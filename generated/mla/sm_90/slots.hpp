@@ -6,7 +6,7 @@
 // read: their place in a tile is filled with zeros.
 #pragma once
 
-#include "tile.hpp"
+#include "problem.hpp"
 
 namespace ws::mla {
 

@@ -50,6 +50,10 @@ WS_DEVICE int prefix_sum(int value) {
   return value;
 }
 
+WS_DEVICE bool all_equal(u64 value) {
+  return __all_sync(kAllLanes, value == __shfl_sync(kAllLanes, value, 0));
+}
+
 WS_DEVICE u64 ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
 WS_DEVICE int count_lanes(bool condition) { return __popc(u32(ballot(condition))); }
 WS_DEVICE int count_earlier_lanes(u64 mask) { return __popc(u32(mask) & ((1u << lane_index()) - 1)); }

@@ -20,6 +20,23 @@ WS_DEVICE void pass_barrier(u32 barrier, u32 threads) {
   asm volatile("bar.arrive %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
 
+// The four waves of a group give registers back, or wait for more, until each lane has kCount.
+template <int kCount>
+WS_DEVICE void lower_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(kCount));
+}
+
+template <int kCount>
+WS_DEVICE void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(kCount));
+}
+
+// Barriers no longer wait for it.
+WS_DEVICE void end_wave() {
+  asm volatile("exit;");
+  __builtin_unreachable();
+}
+
 // Closes a group, possibly empty, of this lane's copies to LDS.
 WS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -40,10 +40,10 @@ WS_DEVICE u32x4 ldmatrix_x4(const void* row) {
 }
 
 // Element m is bytes 2i and 2i + 1 of row 2g, then of row 2g + 1.
-WS_DEVICE u32x2 ldmatrix_x2_trans(const void* row) {
-  u32x2 words;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
-               : "=r"(words.x), "=r"(words.y)
+WS_DEVICE u32x4 ldmatrix_x4_trans(const void* row) {
+  u32x4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
                : "r"(shared_address(row)));
   return words;
 }
