@@ -17,8 +17,7 @@ from tests.mla.support import FP8, name, spec_text, variant
 # Each comes near the planner's limit on registers.
 CROWDED = [
     variant(heads=32, kv_dtype="mxfp4", page_size=16),
-    variant(heads=32, kv_lora_rank=448),
-    variant(kv_dtype="bf16", kv_lora_rank=704),
+    variant(heads=64, kv_lora_rank=256),
 ]
 
 

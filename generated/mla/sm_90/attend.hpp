@@ -50,7 +50,7 @@ WS_DEVICE void attend(Workspace<S>& shared, const Opened<S>& opened, const Queri
     softmaxes[n] = {segment, n, opened.scales.scores * scale};
   }
   sync_attending<S>();
-  const Scorer<S> scorer(shared.scores);
+  Scorer<S> scorer(shared.scores);
   if (kQueriesHeld<S>) sync_attending<S>();
 
   Sums<S> sums;

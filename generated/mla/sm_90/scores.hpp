@@ -84,21 +84,19 @@ class Scorer {
   WS_DEVICE explicit Scorer(ScoreMemory<S>& memory) : memory_(memory) {
 #pragma unroll
     for (int step = 0; step < kOwnSteps; ++step) {
-      if constexpr (kQueriesHeld<S>) read_queries(step, held_[step]);
+      if constexpr (kQueriesHeld<S>) read_queries(step);
     }
   }
 
-  WS_DEVICE void score(Stage<S>& stage) const {
+  WS_DEVICE void score(Stage<S>& stage) {
     f32x4 sums[kTokens][S::kGroups] = {};
 #pragma unroll
     for (int step = 0; step < kOwnSteps; ++step) {
       if (!holds(step)) continue;
-      StepQueries fresh;
-      if constexpr (!kQueriesHeld<S>) read_queries(step, fresh);
-      const StepQueries& queries = kQueriesHeld<S> ? held_[step] : fresh;
+      if constexpr (!kQueriesHeld<S>) read_queries(step);
 #pragma unroll
       for (int token = 0; token < kTokens; token += 4 / kStepChunks) {
-        add(stage, queries, first_chunk(step), first_token() + token, sums + token);
+        add(stage, queries_[step], first_chunk(step), first_token() + token, sums + token);
       }
     }
 #pragma unroll
@@ -124,12 +122,12 @@ class Scorer {
     return (step + 1) * kQuarters <= kSteps || step * kQuarters + quarter() < kSteps;
   }
 
-  WS_DEVICE void read_queries(int step, StepQueries& queries) const {
+  WS_DEVICE void read_queries(int step) {
     const u32 channel = (holds(step) ? first_chunk(step) : 0) * 8 * F::kPairs;
 #pragma unroll
     for (int n = 0; n < kStepProducts * S::kGroups; ++n) {
       const int product = n / S::kGroups, group = n % S::kGroups;
-      queries[product][group] = memory_.queries.read(group, channel + 16 * product);
+      queries_[step][product][group] = memory_.queries.read(group, channel + 16 * product);
     }
   }
 
@@ -157,7 +155,7 @@ class Scorer {
   }
 
   ScoreMemory<S>& memory_;
-  StepQueries held_[kOwnSteps];
+  StepQueries queries_[kOwnSteps];
 };
 
 }  // namespace ws::mla
