@@ -157,7 +157,7 @@ WS_DEVICE void attend(Workspace<S>& shared, const Loader<S>& loader, const Queri
   pin(spoiler);  // Scalar registers are the scarcer kind here.
   Mail<S>* const mailboxes = shared.mailboxes + S::group();
 
-  Attention<S> attention(loader.distribute(shared.queries), scales.scores);
+  Attention<S> attention(loader.distribute(shared.queries, queries, segment), scales.scores);
   ring.template fill<ring.kEarly, ring.kAhead>();
   if constexpr (!S::kSpecialised) {
     for (int index = 0; index < segment.tiles; ++index) {

@@ -33,7 +33,7 @@ class Meeting {
       if (!all_came()) seen_ = release_and_add(counter_, owed_), owed_ = 0;
       if (!all_came()) return Duty::nothing;
     }
-    return last & (earlier_ >= kDeparture) ? Duty::everything : Duty::own_share;
+    return (last & (earlier_ >= kDeparture)) ? Duty::everything : Duty::own_share;
   }
 
   WS_DEVICE void leave() const {

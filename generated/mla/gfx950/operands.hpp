@@ -16,7 +16,8 @@ template <int kRowBytes>
 WS_DEVICE u32x4 fragment(Subtile<kRowBytes>& rows, int piece) {
   if (piece >= rows.kPieces) return {};
   const u32 chunk = swizzle(lane_row(), lane_quarter());
-  const u32x4 bytes = load<u32x4>(rows.pieces[piece][lane_row()][chunk]);
+  const u32 own = opaque(lane_row() * kPieceBytes + chunk * kChunkBytes);
+  const u32x4 bytes = load<u32x4>(rows.pieces[piece][0][0] + own);
   return rows.holds(piece, lane_quarter()) ? bytes : u32x4{};
 }
 
@@ -124,26 +125,28 @@ class QueryLoader {
   }
   static WS_DEVICE u32 row() { return thread_index() / kRowLanes % kGroupRows; }
 
-  QueryRuns<S> parts_[S::kGroups];
+  QueryRuns<S> first_;  // All groups would take too many registers from `open` to `attend`.
 
  public:
   using Staged = typename Query::Staged;
 
   WS_DEVICE QueryLoader(const Queries& queries, const Segment<S>& segment) {
-    if (!is_loading()) return;
-#pragma unroll
-    for (int group = 0; group < S::kGroups; ++group) {
-      parts_[group].fetch(queries, segment, group * kGroupRows + row());
-    }
+    if (is_loading()) first_.fetch(queries, segment, row());
   }
 
   // `staged` is free again after the workgroup's next barrier.
-  WS_DEVICE Query distribute(Staged& staged) const {
+  WS_DEVICE Query distribute(Staged& staged, const Queries& queries,
+                             const Segment<S>& segment) const {
+    QueryRuns<S> parts[S::kGroups] = {first_};
+#pragma unroll
+    for (int group = 1; group < S::kGroups; ++group) {
+      if (is_loading()) parts[group].fetch(queries, segment, group * kGroupRows + row());
+    }
     Query query;
 #pragma unroll
     for (int group = 0; group < S::kGroups; ++group) {
       if (group > 0) sync_workgroup();
-      if (is_loading()) Query::write(staged, row(), parts_[group]);
+      if (is_loading()) Query::write(staged, row(), parts[group]);
       sync_workgroup();
       if (S::group() == group && S::kScores) query.read(staged);
     }

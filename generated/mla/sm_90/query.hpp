@@ -14,6 +14,7 @@ constexpr int kRunChannels = 8;
 template <class S>
 struct QueryRuns {
   static constexpr int kRuns = ceil_div(S::kWidth, kRowLanes * kRunChannels);
+  static constexpr int kBytes = bits_of(S::kQueryDtype) / 8;
 
   u32x4 runs[kRuns];
 
@@ -25,15 +26,16 @@ struct QueryRuns {
   WS_DEVICE void fetch(const Queries& queries, const Segment<S>& segment, int pass_row) {
     const u32 row = segment.request_row(pass_row);
     const i64 token = segment.request.first_query + row / S::kHeads;
-    const u8* data =
-        queries.data + token * queries.token_stride + row % S::kHeads * queries.head_stride;
+    const u8* data = queries.data + token * queries.token_stride +
+                     row % S::kHeads * queries.head_stride + (holds(0) ? channel(0) * kBytes : 0);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      const u32 first = holds(run) ? channel(run) : 0;  // A repeat leaves the maximum as it is.
+      // A repeat leaves the maximum as it is.
+      const u8* own = data + (holds(run) ? run * kRowLanes * kRunChannels * kBytes : 0);
       if constexpr (S::kQueryDtype == Dtype::bf16) {
-        runs[run] = load<u32x4>(data + first * sizeof(bf16));
+        runs[run] = load<u32x4>(own);
       } else {
-        const u32x2 codes = load<u32x2>(data + first);
+        const u32x2 codes = load<u32x2>(own);
         runs[run] = join(pack_bf16(unpack_fp8(codes.x)), pack_bf16(unpack_fp8(codes.y)));
       }
     }

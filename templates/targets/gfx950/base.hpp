@@ -57,6 +57,13 @@ WS_DEVICE void pin(T& value) {
   asm volatile("" : "+v"(value));
 }
 
+// Hides which bits of a lane's offset are zero. clang would add constants to it with ORs, which
+// do not fold into an instruction's offset, and keep each result in a register.
+WS_DEVICE u32 opaque(u32 offset) {
+  asm("" : "+v"(offset));
+  return offset;
+}
+
 // Waits out the 16-cycle MFMAs whose results were just pinned (ISA 7.6). Where branches follow them
 // and join again, clang may count the wait states of the longer path and pad too little.
 WS_DEVICE void wait_for_products() { asm volatile("s_nop 7"); }
