@@ -13,10 +13,11 @@ import torch
 
 import generated
 from codegen.machine import find_machine
+from codegen.selection import distinct_sizes
 from codegen.specs.loader import load_specs
 
 BURST = 100  # Few enough calls that the GPU's queue never fills and makes the host wait.
-BURSTS = 200
+BURSTS = 50
 
 
 def microseconds(call: Callable[[], object]) -> float:
@@ -46,9 +47,9 @@ def main(parts: Sequence[str]) -> None:
         if is_shown and is_chosen and kernel.target.name == machine.target:
             family, spec = kernel.family, kernel.spec
             listed = (workload for some in kernel.workloads.values() for workload in some)
-            workload = next(listed, family.verification().small_workload(spec))
-            call = family.benchmark().prepare(generated, spec, workload, machine.device).call
-            print(f"{microseconds(call):6.1f}  {kernel.name} {workload}")
+            for workload in distinct_sizes(listed) or [family.verification().small_workload(spec)]:
+                call = family.benchmark().prepare(generated, spec, workload, machine.device).call
+                print(f"{microseconds(call):6.1f}  {kernel.name} {workload}")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@
 // address of an at::Tensor, which is one pointer: the `_cdata` of Python. Zero means success.
 extern "C" {
 int32_t aoti_torch_get_data_ptr(void* tensor, void** data);
+int32_t aoti_torch_get_numel(void* tensor, int64_t* count);
 int32_t aoti_torch_get_dim(void* tensor, int64_t* rank);
 int32_t aoti_torch_get_sizes(void* tensor, int64_t** sizes);
 int32_t aoti_torch_get_strides(void* tensor, int64_t** strides);
@@ -39,12 +40,24 @@ void* unwrap(PyObject* tensor) {
   return pointer;
 }
 
+// Whether torch leaves the operations on `type` to it, as it does for fake and distributed tensors.
+bool has_own_dispatch(PyObject* type, PyObject* tensor_type) {
+  if (type == tensor_type) return false;
+  static PyObject* const name = PyUnicode_InternFromString("__torch_dispatch__");
+  PyObject* own = PyObject_GetAttr(type, name);
+  PyObject* usual = own ? PyObject_GetAttr(tensor_type, name) : nullptr;
+  const bool differs = !usual || own != usual;
+  Py_XDECREF(own);
+  Py_XDECREF(usual);
+  return differs;
+}
+
 // All that a dispatcher can see of its arguments, as bytes. Each one's type and length come before
 // its contents, so that two different calls never read the same.
 class Description {
  public:
   // Tensors are also appended to the list `tensors`.
-  Description(PyTypeObject* tensor_type, PyObject* tensors)
+  Description(PyObject* tensor_type, PyObject* tensors)
       : tensor_type_(tensor_type), tensors_(tensors) {}
 
   // False if `value` cannot be described.
@@ -61,8 +74,9 @@ class Description {
       const char* text = PyUnicode_AsUTF8AndSize(value, &length);
       return text && put(Py_TYPE(value)) && put(length) && put(text, length);
     }
-    return PyObject_TypeCheck(value, tensor_type_) && put(tensor_type_) &&
-           add_tensor(unwrap(value)) && PyList_Append(tensors_, value) == 0;
+    return PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(tensor_type_)) &&
+           !has_own_dispatch(reinterpret_cast<PyObject*>(Py_TYPE(value)), tensor_type_) &&
+           put(tensor_type_) && add_tensor(unwrap(value)) && PyList_Append(tensors_, value) == 0;
   }
 
   template <class T>
@@ -94,7 +108,7 @@ class Description {
     return true;
   }
 
-  PyTypeObject* tensor_type_;
+  PyObject* tensor_type_;
   PyObject* tensors_;
   char bytes_[4096];
   size_t size_ = 0;
@@ -102,8 +116,7 @@ class Description {
 
 // describe(torch.Tensor, args, kwargs) gives a call's description, or None, and its tensors.
 PyObject* describe(PyObject*, PyObject* call) {
-  PyTypeObject* tensor_type;
-  PyObject *args, *kwargs, *name, *value;
+  PyObject *tensor_type, *args, *kwargs, *name, *value;
   if (!PyArg_ParseTuple(call, "O!O!O!", &PyType_Type, &tensor_type, &PyTuple_Type, &args,
                         &PyDict_Type, &kwargs))
     return nullptr;
@@ -161,8 +174,12 @@ bool resolve(Argument argument, PyObject* tensors, uint64_t& value) {
     PyObject* item = PyList_GetItem(tensors, argument.tensor);
     void* tensor = item ? unwrap(item) : nullptr;
     if (!tensor) return false;
-    if (aoti_torch_get_data_ptr(&tensor, &data))
-      return PyErr_Format(PyExc_RuntimeError, "a tensor has no memory");
+    int64_t count = 0;  // Null is right only for an empty tensor, not one whose storage was freed.
+    if (aoti_torch_get_data_ptr(&tensor, &data) ||
+        (!data && (aoti_torch_get_numel(&tensor, &count) || count > 0))) {
+      PyErr_SetString(PyExc_RuntimeError, "a tensor has no memory");
+      return false;
+    }
   }
   value = argument.bits + reinterpret_cast<uintptr_t>(data);
   return true;

@@ -8,12 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch._C import _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 
 from .checks import E8M0_DTYPES, FP4_DTYPES
+from .replay import Function, replayer
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-Function = Callable[..., Any]
 
 _SCHEMA_TYPES = {
     torch.Tensor: "Tensor",
@@ -33,18 +35,25 @@ def custom_op(
     The fake takes every argument by name, and returns empty tensors as the dispatcher would return
     full ones. `results` names them; a call may leave off the last few. A result named like an
     argument is that argument, where one is given. Only an argument named `out` is written to.
+    Repeated calls are replayed, so `dispatcher` must do all its work through its backend.
     """
 
     def decorate(fake: Function) -> Callable[Parameters, Result]:
-        traced = _traced(dispatcher, fake, results)
+        eager = replayer(dispatcher)
+
+        @functools.wraps(dispatcher)
+        def by_name(**arguments: Any) -> Any:
+            return eager((), arguments, dispatcher)  # Subclasses have had their turn.
+
+        traced = _traced(by_name, fake, results)
 
         @functools.wraps(dispatcher)
         def public(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
             # An op costs more than the dispatcher itself, so only those who watch get one: Dynamo,
-            # and dispatch modes, such as those of fake tensors, make_fx and torch.export.
-            if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
+            # dispatch modes, as of make_fx and torch.export, and subclasses that dispatch.
+            if is_dynamo_compiling() or _len_torch_dispatch_stack():
                 return traced(*args, **kwargs)
-            return dispatcher(*args, **kwargs)
+            return eager(args, kwargs, traced)
 
         public.__module__ = fake.__module__  # where pickle will find it
         return public

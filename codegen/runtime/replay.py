@@ -1,116 +1,123 @@
 """Spares repeated calls a dispatcher's checks and arithmetic, which cost more than a launch."""
 
-import functools
+import dataclasses
 import inspect
-import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 
 from .gpu import GpuBackend, Place
-from .launch import Backend, backend_for
+from .launch import backend_for
 from .recording import Allocation, Recording, UnrecordableError, record
 
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
+Function = Callable[..., Any]
 
 _MOST_RECORDINGS = 4096
 _SCRATCH_ALIGNMENT = 512  # as from torch's allocator
 
 
-def replayed(dispatcher: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """`dispatcher`, run once for each kind of call on a GPU and replayed from then on.
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Replay:
+    """A recording, made ready for one GPU. Both functions take the list of the call's tensors."""
+
+    recording: Recording
+    gpu: GpuBackend
+    run: Callable[[list[torch.Tensor]], None]
+    result: Callable[[list[torch.Tensor]], Any]
+
+
+def replayer(dispatcher: Function) -> Callable[[tuple[Any, ...], dict[str, Any], Function], Any]:
+    """A function that, on a GPU, runs `dispatcher` once for a kind of call, and then replays it.
 
     Calls are of one kind if they differ only in their tensors' values and in their addresses, by
     multiples of 64 bytes. So `dispatcher` must do all its work through its backend.
+
+    The function takes `args`, `kwargs` and `for_subclasses`, which gets the calls on a tensor with
+    a `__torch_dispatch__` of its own. Such a tensor may hold other tensors, or nothing.
     """
-    parameters = inspect.signature(dispatcher).parameters
+    parameters = inspect.signature(dispatcher, eval_str=True).parameters
     numbers = {name for name, one in parameters.items() if one.annotation in (int, float, bool)}
-    # A key of None is a call that cannot be described, a value one that cannot be replayed.
-    replays: dict[bytes | None, _Replay | None] = {}
+    replays: dict[bytes | None, _Replay | None] = {}  # None for a kind that cannot be recorded
     describe: Callable[..., tuple[bytes | None, list[torch.Tensor]]] | None = None
 
-    def learn(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def learn(args: tuple[Any, ...], kwargs: dict[str, Any], for_subclasses: Function) -> Any:
         nonlocal describe
         tensors = [one for one in (*args, *kwargs.values()) if isinstance(one, torch.Tensor)]
+        if any(type(t).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for t in tensors):
+            return for_subclasses(*args, **kwargs)
         named = dict(zip(parameters, args, strict=False)) | kwargs
         reads_a_value = any(isinstance(named.get(name), torch.Tensor) for name in numbers)
-        if reads_a_value or not tensors or (gpu := _gpu_for(tensors[0])) is None:
+        has_no_kind = describe is not None and describe(torch.Tensor, args, kwargs)[0] is None
+        if reads_a_value or has_no_kind or not tensors or (gpu := _gpu_for(tensors[0])) is None:
             return dispatcher(*args, **kwargs)
         # A bad call raises here, before anything is compiled.
         recording = _record(dispatcher, args, kwargs, tensors)
-        replay = _Replay(recording, gpu, len(tensors)) if recording else None
+        replay = _prepare(recording, gpu, len(tensors)) if recording else None
         describe = gpu.launcher.describe
-        kind, _ = gpu.launcher.describe(torch.Tensor, args, kwargs)
-        if len(replays) >= _MOST_RECORDINGS:
-            replays.clear()
-        replays[kind] = replay if kind else None
-        return replay.run(gpu, tensors) if replay else dispatcher(*args, **kwargs)
+        if kind := gpu.launcher.describe(torch.Tensor, args, kwargs)[0]:
+            if len(replays) >= _MOST_RECORDINGS:
+                replays.clear()
+            replays[kind] = replay
+        if replay is None:
+            return dispatcher(*args, **kwargs)
+        replay.run(tensors)
+        return replay.result(tensors)
 
-    @functools.wraps(dispatcher)
-    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any], for_subclasses: Function) -> Any:
         if describe is None:  # It comes with the launcher, which only a GPU needs.
-            return learn(args, kwargs)
+            return learn(args, kwargs, for_subclasses)
         kind, tensors = describe(torch.Tensor, args, kwargs)
         replay = replays.get(kind)
-        if replay is not None:
-            backend = backend_for(replay.recording.device)
-            if backend.target == replay.recording.target:
-                return replay.run(backend, tensors)
-        return dispatcher(*args, **kwargs) if kind in replays else learn(args, kwargs)
+        if replay is None:
+            if kind in replays:
+                return dispatcher(*args, **kwargs)
+            return learn(args, kwargs, for_subclasses)
+        backend = backend_for(replay.recording.device)
+        if backend is replay.gpu:
+            replay.run(tensors)
+            return replay.result(tensors)
+        if backend.target == replay.recording.target:
+            return replay.recording.play(backend, tensors)
+        return dispatcher(*args, **kwargs)
 
     return call
 
 
-class _Replay:
-    """A recording, made ready for one GPU."""
-
-    def __init__(self, recording: Recording, gpu: GpuBackend, inputs: int) -> None:
-        self.recording = recording
-        self._gpu = gpu
-        self._allocators, places = _lay_out(recording.allocations, gpu, inputs)
-        self._launches = [
-            gpu.bind(launch, {position: places[slot] for position, slot in pointers})
-            for launch, pointers in recording.steps
-        ]
-        self._results = [(places[slot].tensor, shape) for slot, shape in recording.results]
-
-    def run(self, backend: Backend, tensors: list[torch.Tensor]) -> Any:
-        if backend is not self._gpu:
-            return self.recording.play(backend, tensors)
-        for allocate in self._allocators:
-            tensors.append(allocate())
-        for launch in self._launches:
-            launch(tensors)
-        results = []
-        for index, shape in self._results:
-            results.append(tensors[index] if shape is None else tensors[index].view(shape))
-        return tuple(results) if self.recording.returns_tuple else results[0]
+def _prepare(recording: Recording, gpu: GpuBackend, inputs: int) -> _Replay:
+    allocations, places = _merge_scratch(recording.allocations, inputs)
+    launches = [
+        (launch, {position: places[slot] for position, slot in pointers})
+        for launch, pointers in recording.steps
+    ]
+    results = tuple(one._replace(slot=places[one.slot].tensor) for one in recording.results)
+    result: Callable[[list[torch.Tensor]], Any]
+    if recording.returns_tuple or results[0].shape is not None:
+        result = dataclasses.replace(recording, results=results).result
+    else:
+        result = operator.itemgetter(results[0].slot)
+    return _Replay(recording, gpu, gpu.bind(allocations, launches), result)
 
 
-def _lay_out(
-    allocations: Sequence[Allocation], gpu: GpuBackend, inputs: int
-) -> tuple[list[Callable[[], torch.Tensor]], list[Place]]:
-    """What makes the tensors after the inputs, and each slot's place. One holds all the scratch."""
-    allocators: list[Callable[[], torch.Tensor]] = []
+def _merge_scratch(
+    allocations: Sequence[Allocation], inputs: int
+) -> tuple[list[Allocation], dict[int, Place]]:
+    """The allocations with all the scratch in the last, and the new place of each slot."""
+    merged: list[Allocation] = []
     places = {slot: Place(slot) for slot in range(inputs)}
     offsets, scratch_bytes = {}, 0
-    for slot, (kind, shape, dtype) in enumerate(allocations, start=inputs):
-        size = math.prod(shape) * dtype.itemsize
-        if kind == "scratch" and size > 0:  # An empty tensor stays a null pointer.
+    for slot, one in enumerate(allocations, start=inputs):
+        if one.kind == "scratch" and one.nbytes > 0:  # An empty tensor stays a null pointer.
             offsets[slot] = scratch_bytes
-            scratch_bytes += size + -size % _SCRATCH_ALIGNMENT
-            continue
-        places[slot] = Place(inputs + len(allocators))
-        if kind == "counters":
-            allocators.append(functools.partial(gpu.counters, *shape))
+            scratch_bytes += one.nbytes + -one.nbytes % _SCRATCH_ALIGNMENT
         else:
-            allocators.append(gpu.allocator(shape, dtype))
+            places[slot] = Place(inputs + len(merged))
+            merged.append(one)
     if offsets:
-        places |= {slot: Place(inputs + len(allocators), at) for slot, at in offsets.items()}
-        allocators.append(gpu.allocator((scratch_bytes,), torch.uint8))
-    return allocators, [places[slot] for slot in sorted(places)]
+        places |= {slot: Place(inputs + len(merged), at) for slot, at in offsets.items()}
+        merged.append(Allocation("scratch", (scratch_bytes,), torch.uint8))
+    return merged, places
 
 
 def _gpu_for(tensor: torch.Tensor) -> GpuBackend | None:
@@ -122,7 +129,7 @@ def _gpu_for(tensor: torch.Tensor) -> GpuBackend | None:
 
 
 def _record(
-    dispatcher: Callable[..., Any],
+    dispatcher: Function,
     args: Sequence[Any],
     kwargs: dict[str, Any],
     inputs: Sequence[torch.Tensor],

@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import math
 import struct
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
@@ -18,11 +19,11 @@ import torch
 
 from .build import LAUNCHER, build_library
 from .launch import Launch
+from .recording import Allocation
+from .workspaces import MOST_SCRATCH_BYTES, Workspaces
 
 _REQUEST = "<Qi3III"  # struct Request in launcher.cpp
 _CONSTANT = -1  # in its struct Argument, for no tensor
-_MIN_COUNTERS = 4096
-_SPARE_COUNTERS = 512 * _MIN_COUNTERS  # 8 MiB, enough for 512 graphs
 
 
 class Place(NamedTuple):
@@ -46,9 +47,10 @@ class GpuBackend:
         self._device = device
         self._index = device.index
         self._kernels: dict[tuple[Path, str], _Kernel] = {}
-        # (stream, whether it is capturing) -> (capture id, counters)
-        self._counters: dict[tuple[int, bool], tuple[int, torch.Tensor]] = {}
-        self._spare_counters: torch.Tensor | None = None
+        self._lds_lock = threading.Lock()
+        self._workspaces = Workspaces(
+            device, self.scratch, lambda stream: self.launcher.capture_id(device.index, stream)
+        )
 
     @functools.cached_property
     def launcher(self) -> ModuleType:
@@ -64,81 +66,76 @@ class GpuBackend:
     # torch's allocator reuses freed memory only on the same stream, or in the same graph pool.
     scratch = output
 
-    def allocator(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
-        """A quick way to repeat `output` or `scratch`."""
-        # As Inductor's code does. It skips torch's dispatch, but only serves the current device.
-        empty = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-        current_device = getattr(torch._C, "_cuda_getDevice", None)
-        if empty is None or current_device is None:
-            return functools.partial(self.output, shape, dtype)
-        strides = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
-
-        def allocate() -> torch.Tensor:
-            if current_device() == self._index:
-                return empty(shape, strides, dtype)
-            return self.output(shape, dtype)
-
-        return allocate
-
     def counters(self, count: int) -> torch.Tensor:
-        """Zeros kept for the current stream, which is what orders the kernels that share them.
-
-        A graph can be replayed on any stream, so each capture gets its own. They come from a stock
-        that the first eager call zeroes; without one, the graph gets a fill.
-        """
-        stream = self._stream()
-        # The default stream cannot be captured.
-        capture = self.launcher.capture_id(self._index, stream) if stream else 0
-        owner, counters = self._counters.get((stream, capture != 0), (0, None))
-        if counters is None or owner != capture or counters.numel() < count:
-            counters = self._new_counters(max(count, _MIN_COUNTERS), capturing=capture != 0)
-            self._counters[stream, capture != 0] = capture, counters
-        return counters
+        # As Triton and Inductor do: torch.cuda.current_stream builds a Stream object each time.
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        return self._workspaces.get(stream, count, 0)[0]
 
     def run(self, launch: Launch) -> None:
-        self.bind(launch, {})([])
+        given = {i: arg for i, arg in enumerate(launch.args) if isinstance(arg, torch.Tensor)}
+        pointers = {position: Place(index) for index, position in enumerate(given)}
+        self.bind([], [(launch, pointers)])([*given.values()])
 
     def bind(
-        self, launch: Launch, pointers: Mapping[int, Place]
+        self,
+        allocations: Sequence[Allocation],
+        launches: Sequence[tuple[Launch, Mapping[int, Place]]],
     ) -> Callable[[list[torch.Tensor]], None]:
-        """A quick way to repeat `launch` on other tensors.
+        """A quick way to repeat a call: it adds `allocations` to a list of tensors, and launches.
 
-        `pointers` says, by an argument's position, where it points among those tensors.
+        Each launch comes with the places, in that list, of the arguments at some positions.
         """
+        requests = [(launch, self._request(launch, pointers)) for launch, pointers in launches]
+        # Only a single launch can use its stream's scratch: between two, another thread's may come.
+        count = kept_bytes = 0
+        if len(launches) == 1 and [one.kind for one in allocations[-2:]] == ["counters", "scratch"]:
+            *others, counters, scratch = allocations
+            if 0 < scratch.nbytes <= MOST_SCRATCH_BYTES:
+                allocations, count, kept_bytes = others, counters.shape[0], scratch.nbytes
+        plain = [self._allocator(*one, is_current=False) for one in allocations]
+        quick = [self._allocator(*one, is_current=True) for one in allocations]
+        send, workspace, index = self.launcher.launch, self._workspaces.get, self._index
+        current_device = torch._C._cuda_getDevice
+        current_stream = torch._C._cuda_getCurrentRawStream
+
+        def run(tensors: list[torch.Tensor]) -> None:
+            for allocate in quick if current_device() == index else plain:
+                tensors.append(allocate())
+            stream = current_stream(index)
+            if kept_bytes:
+                tensors += workspace(stream, count, kept_bytes)
+            for launch, request in requests:
+                try:
+                    send(request, stream, tensors)
+                except RuntimeError as error:
+                    raise self._launch_error(launch, error) from None
+
+        return run
+
+    def _allocator(
+        self, kind: str, shape: tuple[int, ...], dtype: torch.dtype, is_current: bool
+    ) -> Callable[[], torch.Tensor]:
+        if kind == "counters":
+            return functools.partial(self.counters, *shape)
+        # Inductor's allocator takes half the time of torch.empty, but no device.
+        empty = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        if empty is None or not is_current:
+            return functools.partial(self.output, shape, dtype)
+        strides = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
+        return functools.partial(empty, shape, strides, dtype)
+
+    def _request(self, launch: Launch, pointers: Mapping[int, Place]) -> bytes:
         arguments = _encode_arguments(launch, pointers)
         kernel = self._kernels.get((launch.source, launch.symbol)) or self._load(launch)
         sizes = *launch.grid, launch.block, launch.lds_bytes
         try:
-            request = struct.pack(_REQUEST, kernel.handle, self._index, *sizes) + arguments
+            request = struct.pack(_REQUEST, kernel.handle, self._index, *sizes)
         except struct.error:
             raise self._launch_error(launch, "its sizes must be unsigned 32-bit numbers") from None
-        if launch.lds_bytes > kernel.allowed_lds_bytes:
-            self._allow_lds(kernel, launch)
-        send, stream = self.launcher.launch, self._stream
-
-        def run(tensors: list[torch.Tensor]) -> None:
-            try:
-                send(request, stream(), tensors)
-            except RuntimeError as error:
-                raise self._launch_error(launch, error) from None
-
-        return run
-
-    def _new_counters(self, count: int, capturing: bool) -> torch.Tensor:
-        spare = self._spare_counters
-        if capturing and spare is not None and len(spare) >= count:
-            counters, self._spare_counters = spare[:count], spare[count:]
-            return counters
-        if spare is None and not capturing:
-            self._spare_counters = self._zeros(_SPARE_COUNTERS)
-        return self._zeros(count)
-
-    def _zeros(self, count: int) -> torch.Tensor:
-        return torch.zeros(count, dtype=torch.int32, device=self._device)
-
-    def _stream(self) -> int:
-        # As Triton and Inductor do: torch.cuda.current_stream builds a Stream object each time.
-        return torch._C._cuda_getCurrentRawStream(self._index)
+        with self._lds_lock:  # or a thread that asks for less could finish last
+            if launch.lds_bytes > kernel.allowed_lds_bytes:
+                self._allow_lds(kernel, launch)
+        return request + arguments
 
     def _load(self, launch: Launch) -> _Kernel:
         library = ctypes.CDLL(str(build_library(launch.source, self.target)))
@@ -190,8 +187,6 @@ def _encode_arguments(launch: Launch, pointers: Mapping[int, Place]) -> bytes:
             form, value = "f4x", ctypes.c_float(argument).value  # overflow rounds to infinity
         elif argument is None:
             form, value = "Q", 0
-        elif isinstance(argument, torch.Tensor):
-            form, value = "Q", argument.data_ptr()
         elif isinstance(argument, ctypes.c_int64):
             form, value = "q", argument.value
         else:

@@ -3,6 +3,7 @@
 """What a call allocates and launches, as data that can be replayed on other tensors."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,6 +17,10 @@ class Allocation(NamedTuple):
     kind: str  # The backend's method: "output", "scratch" or "counters".
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Step(NamedTuple):
@@ -55,6 +60,9 @@ class Recording:
             slots.append(allocate(*shape) if kind == "counters" else allocate(shape, dtype))
         for step in self.steps:
             backend.run(step.filled(slots))
+        return self.result(slots)
+
+    def result(self, slots: Sequence[torch.Tensor]) -> Any:
         results = [slots[i] if shape is None else slots[i].view(shape) for i, shape in self.results]
         return tuple(results) if self.returns_tuple else results[0]
 

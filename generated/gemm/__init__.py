@@ -5,12 +5,11 @@
 import torch
 
 from .._runtime.ops import custom_op
-from .._runtime.replay import replayed
 from . import linear
 
 __all__ = ["mxfp4_gemm"]
 
 
-@custom_op(replayed(linear.mxfp4_gemm), "out")
+@custom_op(linear.mxfp4_gemm, "out")
 def mxfp4_gemm(a: torch.Tensor, b: torch.Tensor, **_: object) -> torch.Tensor:
     return a.new_empty((a.shape[0], b.shape[0]), dtype=torch.bfloat16)

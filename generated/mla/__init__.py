@@ -5,13 +5,12 @@
 import torch
 
 from .._runtime.ops import custom_op
-from .._runtime.replay import replayed
 from . import decode
 
 __all__ = ["mla_decode"]
 
 
-@custom_op(replayed(decode.mla_decode), "out", "lse")
+@custom_op(decode.mla_decode, "out", "lse")
 def mla_decode(
     q: torch.Tensor, kv_lora_rank: int, return_lse: bool, **_: object
 ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:

@@ -5,20 +5,17 @@
 import torch
 
 from .._runtime.ops import custom_op
-from .._runtime.replay import replayed
 from . import fused, sort
 
 __all__ = ["moe_sort", "moe_sort_scales", "mxfp4_moe"]
 
 
-@custom_op(replayed(fused.mxfp4_moe), "out")
+@custom_op(fused.mxfp4_moe, "out")
 def mxfp4_moe(x: torch.Tensor, **_: object) -> torch.Tensor:
     return x.new_empty(x.shape)
 
 
-@custom_op(
-    replayed(sort.moe_sort), "sorted_ids", "sorted_weights", "sorted_expert_ids", "num_valid_ids"
-)
+@custom_op(sort.moe_sort, "sorted_ids", "sorted_weights", "sorted_expert_ids", "num_valid_ids")
 def moe_sort(
     topk_ids: torch.Tensor, num_experts: int, block_size: int, **_: object
 ) -> tuple[torch.Tensor, ...]:
@@ -32,7 +29,7 @@ def moe_sort(
     )
 
 
-@custom_op(replayed(sort.moe_sort_scales), "sorted_scales")
+@custom_op(sort.moe_sort_scales, "sorted_scales")
 def moe_sort_scales(scales: torch.Tensor, sorted_ids: torch.Tensor, **_: object) -> torch.Tensor:
     rows, columns = sorted_ids.shape[0], scales.shape[-1]
     return scales.new_empty((rows + -rows % 32, columns + -columns % 8))

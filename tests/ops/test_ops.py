@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
 
 import generated
 from codegen.simulator import simulate
@@ -54,6 +55,19 @@ def test_fake_tensors_launch_nothing(session):
             torch.empty(2, 3, 64).bfloat16(), layout="shuffled"
         )
     assert (codes.shape, scales.shape, session.launches) == ((2, 3, 32), (256, 8), [])
+
+
+def test_a_fake_tensor_outside_its_mode_launches_nothing(session):
+    x = FakeTensorMode().from_tensor(values(2)["x"])
+    codes, _ = generated.mxfp4_quantize(x)
+    assert (type(codes), codes.shape, session.launches) == (type(x), (2, 48), [])
+
+
+def test_a_subclass_that_wraps_tensors_gets_the_op():
+    x = values(2)["x"]
+    codes, scales = generated.mxfp4_quantize(TwoTensor(x, -x))
+    assert_same_bits((codes.a, scales.a), generated.mxfp4_quantize(x))
+    assert_same_bits((codes.b, scales.b), generated.mxfp4_quantize(-x))
 
 
 def test_torch_export_keeps_the_op():

@@ -2,6 +2,7 @@
 
 import ctypes
 import struct
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -98,6 +99,34 @@ def test_counters_persist_per_stream_and_are_private_to_each_capture(rocm):
     every = rocm.run(scenario)
     assert all(counters.dtype == torch.int32 and not counters.any() for counters in every)
     assert len(every[-1]) >= 100_000
+
+
+@pytest.mark.parametrize("has_stock", [False, True])
+def test_counters_that_the_stock_cannot_supply_are_left_to_the_graph(rocm, has_stock):
+    def scenario(gpu):
+        gpu.streams[0] = 0x10
+        with gpu.serving(runtime) as backend:
+            if has_stock:
+                backend.counters(8)
+            with gpu.capturing(0x10, capture_id=0):
+                counters = backend.counters(3_000_000)
+        assert len(counters) >= 3_000_000 and not counters.any()
+        left = weakref.ref(counters)
+        del counters
+        gpu.allocated.clear()
+        assert left() is None
+
+    rocm.run(scenario)
+
+
+def test_a_failure_to_allocate_counters_reaches_the_caller(rocm):
+    def scenario(gpu):
+        with gpu.serving(runtime) as backend:
+            with pytest.raises(RuntimeError, match="allocate"):
+                backend.counters(2**60)
+            return backend.counters(8)
+
+    assert not rocm.run(scenario).any()
 
 
 def test_int32_limits_arrive_intact(rocm):

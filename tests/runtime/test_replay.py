@@ -2,16 +2,19 @@
 
 import ctypes
 import struct
+import sys
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from codegen import runtime
 from codegen.runtime import Launch, backend_for, checks
 from codegen.runtime.recording import Rehearsal
-from codegen.runtime.replay import replayed
+from codegen.runtime.replay import replayer
 from tests.runtime.standin import Rocm
 
 PROBE = Path(__file__).parent / "kernels/probe.hip"
@@ -29,6 +32,11 @@ def serve(tmp_path_factory):
         return rocm.run(served)
 
     return serve
+
+
+def replayed(dispatcher):
+    call = replayer(dispatcher)
+    return lambda *args, **kwargs: call(args, kwargs, lambda *_: "for subclasses")
 
 
 def scale(backend, y, gain, x):
@@ -82,6 +90,34 @@ def test_a_subclass_of_tensor_is_replayed_too(serve):
     assert serve(lambda gpu: count_runs(calls)) == [True, False]
 
 
+def test_a_subclass_that_dispatches_does_not_pass_for_a_plain_tensor(serve):
+    def scenario(gpu):
+        call, x = replayed(times), torch.ones(8)
+        before = call(TwoTensor(x, x), 1.0)
+        call(x, 1.0)
+        return before, call(TwoTensor(x, x), 1.0), len(gpu.launches)
+
+    assert serve(scenario) == ("for subclasses", "for subclasses", 3)
+
+
+def test_calls_hold_on_to_nothing(serve):
+    def scenario(gpu):
+        call, x, gain = replayed(times), torch.nn.Parameter(torch.ones(8)), float("0.5")
+        watched = x, gain, type(x), torch.Tensor.__torch_dispatch__
+        call(torch.ones(1), 1.0)  # It loads the launcher.
+        before = [sys.getrefcount(one) for one in watched]
+        for _ in range(3):
+            call(x, gain=gain)
+            with pytest.raises(TypeError):
+                call(x, gain=gain, extra=[])
+        made = [weakref.ref(one) for one in gpu.allocated]
+        gpu.allocated.clear()
+        assert [sys.getrefcount(one) for one in watched] == before
+        assert made and all(one() is None for one in made)
+
+    serve(scenario)
+
+
 def test_a_call_that_cannot_be_described_is_never_replayed(serve):
     class Number(float):
         pass
@@ -89,6 +125,12 @@ def test_a_call_that_cannot_be_described_is_never_replayed(serve):
     odd = [[1], 2**64, Number(1), "\ud800", "long" * 2000, torch.eye(2).to_sparse()]
     calls = [((torch.ones(3), one), {}) for one in odd] * 2
     assert serve(lambda gpu: count_runs(calls)) == [True] * len(calls)
+
+
+def freed(x):
+    """As FSDP leaves a parameter between uses."""
+    x.untyped_storage().resize_(0)
+    return x
 
 
 @pytest.mark.parametrize(
@@ -99,6 +141,7 @@ def test_a_call_that_cannot_be_described_is_never_replayed(serve):
         (lambda x: x.int(), TypeError, "dtype"),
         (lambda x: x.to("meta"), ValueError, "device"),
         (lambda x: [x], TypeError, "must be a tensor"),
+        (freed, RuntimeError, "cannot launch affine.*a tensor has no memory"),
     ],
 )
 def test_a_good_call_does_not_excuse_a_bad_one(serve, spoil, error, message):
@@ -131,6 +174,51 @@ def test_one_allocation_holds_all_the_scratch(serve):
     assert allocations == [(0, 800), (0, 2048)] * 2
     _, tripled, _, doubled = struct.unpack_from("iPfP", middle)
     assert tripled - doubled == 1024
+
+
+def scratch_of(gpu, launches=1):
+    """A function that makes a call with counters and some scratch, and gives that scratch."""
+
+    @replayed
+    def call(x, size):
+        backend = backend_for(x.device)
+        args = backend.scratch((size,), torch.uint8), 0
+        backend.counters(1)
+        for _ in range(launches):
+            backend.run(Launch(PROBE, "reverse", (1, 1, 1), 64, 256, args))
+        return x
+
+    def scratch(size):
+        call(torch.ones(1), size)
+        (address,) = struct.unpack_from("P", gpu.launches[-1].arguments)
+        (tensor,) = (one for one in gpu.allocated if one.data_ptr() == address)
+        assert tensor.nbytes >= size
+        return tensor
+
+    return scratch
+
+
+def test_a_stream_keeps_the_scratch_of_single_launches_but_lends_it_to_no_graph(serve):
+    def scenario(gpu):
+        scratch = scratch_of(gpu)
+        small, large = scratch(512), scratch(4096)
+        assert small is not large and scratch(512) is large
+        gpu.streams[0] = 0x10
+        side = scratch(512)
+        with gpu.capturing(0x10, capture_id=0):
+            captured = scratch(512)
+        assert side is not large and captured is not side and scratch(512) is side
+
+    serve(scenario)
+
+
+@pytest.mark.parametrize(("launches", "size"), [(2, 512), (1, 17 << 20)])
+def test_scratch_that_is_large_or_spans_launches_is_not_kept(serve, launches, size):
+    def scenario(gpu):
+        scratch = scratch_of(gpu, launches)
+        assert scratch(size) is not scratch(size)
+
+    serve(scenario)
 
 
 @pytest.mark.parametrize("obstacle", ["another device is current", "torch lacks the shortcut"])

@@ -50,6 +50,7 @@ class Gpu:
     def __init__(self, hip):
         self.hip = hip
         self.launches = []
+        self.allocated = []  # outputs and scratch, kept so that no address is used twice
         self.quick_allocations = []  # the device and the bytes of each
         self.streams = [0, 0]  # the current stream of each device
         self.architecture = "gfx950:sramecc+:xnack-"
@@ -59,6 +60,8 @@ class Gpu:
         slot = ctypes.c_void_p.in_dll(hip, "standin_on_launch")
         slot.value = ctypes.cast(self._callback, ctypes.c_void_p).value
         torch._C._cuda_getCurrentRawStream = self.streams.__getitem__
+        torch.cuda.current_stream = lambda device: self.streams[device.index]
+        torch.cuda.set_stream = lambda stream: None  # Here all threads share the current streams.
         torch.cuda.current_device = torch._C._cuda_getDevice = lambda: self.current_device
         torch._C._dynamo.guards._empty_strided_cuda = self._empty_strided
         torch.cuda.get_device_properties = lambda _: SimpleNamespace(gcnArchName=self.architecture)
@@ -96,28 +99,33 @@ class Gpu:
 
         class HostMemoryBackend(importlib.import_module(".gpu", runtime.__name__).GpuBackend):
             def output(self, shape, dtype):
-                return _poisoned(super().output(shape, dtype))
+                return gpu.hand_out(super().output(shape, dtype))
 
             scratch = output
 
-            def bind(self, launch, pointers):
-                run = super().bind(launch, pointers)
+            @functools.cached_property
+            def launcher(self):
+                real = super().launcher
 
-                def run_simulated(tensors):
-                    used = (tensors[place.tensor] for place in pointers.values())
-                    with gpu.simulating([*launch.args, *used]):
-                        run(tensors)
+                def launch(request, stream, tensors):
+                    with gpu.simulating(tensors):
+                        real.launch(request, stream, tensors)
 
-                return run_simulated
+                return SimpleNamespace(**vars(real) | {"launch": launch})
 
         backend = HostMemoryBackend(torch.device("cpu", device))
         with runtime.use_backend(backend):
             yield backend
 
+    def hand_out(self, tensor):
+        tensor.untyped_storage().fill_(0xFF)  # NaN in every float type
+        self.allocated.append(tensor)
+        return tensor
+
     def _empty_strided(self, shape, strides, dtype):
         tensor = torch.empty_strided(shape, strides, dtype=dtype)
         self.quick_allocations.append((self.current_device, tensor.nbytes))
-        return _poisoned(tensor)
+        return self.hand_out(tensor)
 
     def _on_launch(self, *call):
         try:
@@ -139,11 +147,6 @@ class Gpu:
             simulator.run(
                 image, symbol, grid, block, arguments, lds_bytes=lds_bytes, tensors=self._tensors
             )
-
-
-def _poisoned(tensor):
-    tensor.untyped_storage().fill_(0xFF)  # NaN in every float type
-    return tensor
 
 
 @functools.cache
