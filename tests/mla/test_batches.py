@@ -66,6 +66,8 @@ def test_no_requests_or_no_cache():
     inputs = numbered([0, 0], kv=torch.empty(0, 1, 576, dtype=torch.bfloat16))
     assert per_token(decode(generated, inputs)[0]) == [0]
     assert per_token(decode(generated, inputs | {"kv_indices": int32()})[0]) == [0]
+    negative = {"kv_indices": int32(), "kv_indptr": int32(-1, -1)}
+    assert per_token(decode(generated, inputs | negative)[0]) == [0]
 
 
 @pytest.mark.parametrize("size", [4, 64])

@@ -47,6 +47,10 @@ class MlaPlan:
         return self.waves
 
     @property
+    def is_specialised(self) -> bool:
+        return self.waves > self.row_groups * self.slices
+
+    @property
     def pass_rows(self) -> int:
         return self.row_groups * GROUP_ROWS
 
@@ -65,14 +69,14 @@ class MlaPlan:
 
     def objections(self) -> Iterator[Objection]:
         target, (lds_bytes, registers, loads) = self.target, self._footprint
-        specialised = self.waves > self.row_groups * self.slices
+        specialised = self.is_specialised
         multiple = self.slices * (32 if self.spec.kv_dtype == "mxfp4" else 16)
         if self.waves > 8 and self.feeding_waves:
             yield Objection("waves", f"{target.name} adds the waves that copy itself; use 4 or 8")
         elif self.waves > 8 and self.row_groups > 1:
             yield Objection("waves", "only one row group takes 12 waves; use 4 or 8")
         elif specialised and self.stages < 3:
-            yield Objection("waves", "one row group takes over 4 waves only with 3 stages; use 4")
+            yield Objection("waves", "for one row group, more than 4 need at least 3 stages; use 4")
         elif self.spec.kv_lora_rank % multiple:
             yield Objection("waves", f"they need a multiple of {multiple} latent channels; use 4")
         elif registers > (budget := target.register_budget(self.waves)):
@@ -117,4 +121,9 @@ def plan(spec: MlaSpec, hints: MlaHints, target: Target) -> MlaPlan:
     for candidate in candidates:
         if not any(candidate.objections()):
             return candidate
-    raise Unplannable(*candidates[-1].objections())
+    # The leanest is the one to explain, unless it is lean in stages that its waves need.
+    leanest = candidates[-1]
+    if not hints.stages and leanest.is_specialised:
+        deeper = replace(leanest, stages=3)
+        leanest = deeper if deeper.lds_bytes <= target.lds_bytes else leanest
+    raise Unplannable(*leanest.objections())

@@ -11,7 +11,8 @@ constexpr int kPieceChunks = 4;
 constexpr int kPieceBytes = kPieceChunks * kChunkBytes;
 
 // Permutes the chunks inside a row's piece, so that neither the keys' nor the values' reads meet a
-// bank conflict. Rows 4n to 4n + 3 are XORed with entry n of {0, 2, 3, 1}. It is its own inverse.
+// bank conflict, but for a two-way one between the subtiles of MXFP4 values.
+// Rows 4n to 4n + 3 are XORed with entry n of {0, 2, 3, 1}. It is its own inverse.
 WS_DEVICE u32 swizzle(u32 row, u32 chunk) { return chunk ^ (0b01'11'10'00 >> row / 4 * 2 & 3); }
 
 // Sixteen rows, cut into pieces of 64 bytes a row: four lanes copy a row's piece, so all of a

@@ -100,7 +100,7 @@ struct Mxfp4Weights : Bf16Halves {
   float peak;
 
   // What to subtract for an E8M0 scale.
-  static WS_DEVICE u16 excess(u32 scale) { return (2 * kUnitScale - scale) << 7; }
+  static WS_DEVICE u16 excess(u8 scale) { return (2 * kUnitScale - scale) << 7; }
 
   WS_DEVICE explicit Mxfp4Weights(const Mailbox& mailbox) : peak(mailbox.peak(lane_quarter())) {
     const u32x2* makers = mailbox.weights[lane_quarter()] + lane_row();

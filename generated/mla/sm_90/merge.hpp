@@ -11,7 +11,8 @@
 
 namespace ws::mla {
 
-constexpr int kCounterStride = 8;  // In words: atomics on one cache line take turns.
+// In words. Atomics on one cache line take turns, so passes of four or more parts get a line each.
+constexpr int kCounterStride = 8;
 
 // Scratch memory. A part is its rows' means, quad by quad, and then their totals.
 template <class S>

@@ -45,8 +45,9 @@ struct Request {
         (q_begin >= 0) & (q_end <= batch.query_tokens) & (queries <= batch.max_q_len) &
         (empty | ((0 <= kv_begin) & (kv_begin < kv_end) & (kv_end <= batch.listed_pages) &
                   (u32(last_page) <= S::kPageSize)));
-    first_page = kv_begin;
-    length = (valid & !empty) ? (kv_end - kv_begin - 1) * S::kPageSize + last_page : 0;
+    const bool reads = valid & !empty;
+    first_page = reads ? kv_begin : 0;
+    length = reads ? (kv_end - kv_begin - 1) * S::kPageSize + last_page : 0;
     spoiler = valid ? 0 : kNaN;
   }
 
