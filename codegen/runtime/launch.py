@@ -16,7 +16,11 @@ Argument = torch.Tensor | None | int | float | ctypes.c_int64
 
 @dataclass(frozen=True, slots=True)
 class Launch:
-    """One kernel launch. `grid` counts workgroups, `block` threads, `lds_bytes` dynamic LDS."""
+    """One kernel launch. `grid` counts workgroups, `block` threads, `lds_bytes` dynamic LDS.
+
+    On sm_90, a launch that `starts_early` may overlap the one before it. Its kernel must wait for
+    that one before it writes to global memory, or reads what that one may write.
+    """
 
     source: Path
     symbol: str
@@ -24,6 +28,7 @@ class Launch:
     block: int
     lds_bytes: int
     args: tuple[Argument, ...]
+    starts_early: bool = False
 
 
 class Backend(Protocol):

@@ -22,7 +22,7 @@ from .launch import Launch
 from .recording import Allocation
 from .workspaces import MOST_SCRATCH_BYTES, Workspaces
 
-_REQUEST = "<Qi3III"  # struct Request in launcher.cpp
+_REQUEST = "<Qi3III?7x"  # struct Request in launcher.cpp
 _CONSTANT = -1  # in its struct Argument, for no tensor
 
 
@@ -129,7 +129,7 @@ class GpuBackend:
         kernel = self._kernels.get((launch.source, launch.symbol)) or self._load(launch)
         sizes = *launch.grid, launch.block, launch.lds_bytes
         try:
-            request = struct.pack(_REQUEST, kernel.handle, self._index, *sizes)
+            request = struct.pack(_REQUEST, kernel.handle, self._index, *sizes, launch.starts_early)
         except struct.error:
             raise self._launch_error(launch, "its sizes must be unsigned 32-bit numbers") from None
         with self._lds_lock:  # or a thread that asks for less could finish last

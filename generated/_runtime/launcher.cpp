@@ -161,13 +161,14 @@ struct Request {
   uint32_t grid[3];
   uint32_t block;
   uint32_t lds_bytes;
+  bool starts_early;
 };
 
 struct Argument {
   uint64_t bits;
   int64_t tensor;  // Unless negative, the index of a tensor whose address is added to `bits`.
 };
-static_assert(sizeof(Request) == 32 && sizeof(Argument) == 16, "must match gpu.py");
+static_assert(sizeof(Request) == 40 && sizeof(Argument) == 16, "must match gpu.py");
 
 // False if Python has raised.
 bool resolve(Argument argument, PyObject* tensors, uint64_t& value) {
@@ -187,6 +188,19 @@ bool resolve(Argument argument, PyObject* tensors, uint64_t& value) {
   return true;
 }
 
+GPU(Error_t) enqueue(const Request& request, void** arguments, GPU(Stream_t) stream) {
+  const dim3 grid(request.grid[0], request.grid[1], request.grid[2]), block(request.block);
+#ifdef __NVCC__
+  if (request.starts_early) {
+    cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config = {grid, block, request.lds_bytes, stream, &overlap, 1};
+    return cudaLaunchKernelExC(&config, request.kernel, arguments);
+  }
+#endif
+  return GPU(LaunchKernel)(request.kernel, grid, block, arguments, request.lds_bytes, stream);
+}
+
 // launch(request, stream, tensors)
 PyObject* launch(PyObject*, PyObject* call) {
   PyObject *bytes, *tensors;
@@ -202,10 +216,8 @@ PyObject* launch(PyObject*, PyObject* call) {
     if (!resolve(arguments[i], tensors, values[i])) return nullptr;
     places[i] = &values[i];
   }
-  const dim3 grid(request->grid[0], request->grid[1], request->grid[2]);
   const bool done = on_device(request->device, [&] {
-    return GPU(LaunchKernel)(request->kernel, grid, dim3(request->block), places,
-                             request->lds_bytes, reinterpret_cast<GPU(Stream_t)>(stream));
+    return enqueue(*request, places, reinterpret_cast<GPU(Stream_t)>(stream));
   });
   return done ? Py_NewRef(Py_None) : nullptr;
 }
