@@ -36,7 +36,7 @@ def mxfp4_moe(
     bias2: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """A whole mixture-of-experts layer, in three launches. Equal inputs give equal bits.
+    """A whole mixture-of-experts layer, in 2 or 3 launches. Equal inputs give equal bits.
 
         gate, up = quantize(x) @ w1[e].T + bias1[e]
         h = bf16(activation(gate, up))
@@ -86,8 +86,11 @@ def mxfp4_moe(
         out = backend.output((tokens, hidden), torch.bfloat16)
     if tokens > 0:
         call = Call(backend, key, kernel, source, x, ids)
-        call.prepare(topk_ids, topk_weights, expert_mask)
-        call.gate_up(w1, w1_scale, bias1)
+        if call.tier.prepares:
+            call.prepare(topk_ids, topk_weights, expert_mask)
+            call.gate_up(w1, w1_scale, bias1)
+        else:
+            call.route_and_gate_up(topk_ids, topk_weights, expert_mask, w1, w1_scale, bias1)
         call.down(w2, w2_scale, bias2, out)
     return out
 

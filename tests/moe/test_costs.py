@@ -8,7 +8,7 @@ from tests.moe.support import assert_accurate, routed, run, spec_text, variant, 
 
 LAYER = variant(experts=33, top_k=5, hidden=2048, intermediate=256)
 VAST = variant(experts=2048, top_k=3, hidden=2048, intermediate=1088)
-W1, W2 = 1, 3  # Their places among the arguments of the second and third launches.
+W1, W2 = 1, 3  # Their places among the arguments of the second and third launches of VAST.
 
 
 @pytest.fixture(scope="module")
@@ -16,11 +16,11 @@ def layers(generate_package):
     return generate_package(spec_text(LAYER, VAST))
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 128])
-def test_traffic_is_near_the_compulsory_bytes(layers, tokens):
+@pytest.mark.parametrize(("tokens", "count"), [(1, 2), (16, 2), (128, 3)])
+def test_traffic_is_near_the_compulsory_bytes(layers, tokens, count):
     inputs = routed(LAYER, tokens)
     _, launches = assert_accurate(layers, inputs)
-    assert len(launches) == 3
+    assert len(launches) == count
     traffic = sum(launch.bytes_past_l2 for launch in launches)
     assert traffic <= 1.15 * compulsory_bytes(LAYER, inputs["topk_ids"])
 

@@ -92,7 +92,7 @@ RANDOM_SPECS = [random_spec(seed) for seed in range(4)]
 @pytest.mark.parametrize("spec", RANDOM_SPECS, ids=name)
 def test_random_shapes_in_every_tier(generate_package, machine, spec):
     package = generate_package(spec_text(*RANDOM_SPECS))
-    for tokens in (7, 45, 131):
+    for tokens in (7, 45, 131, 515):
         _, launches = assert_accurate(package, routed(spec, tokens, seed=tokens))
         assert machine.gpu or not any(launch.kernel.spills for launch in launches)
 

@@ -36,7 +36,7 @@ def test_ids_far_out_of_range_add_nothing(package):
 def test_no_token_is_routed_here(package, machine):
     out, launches = run(package, with_ids(NARROW, [[-1] * 3] * 40))
     assert not out.any()
-    assert machine.gpu or launches[1].bytes_read < 2**16  # Waves read the list, and no more.
+    assert machine.gpu or launches[-2].bytes_read < 2**17  # Only ids or the list, for each wave.
 
 
 def test_all_tokens_on_one_expert(package):

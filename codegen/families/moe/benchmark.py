@@ -55,7 +55,7 @@ def search_space(
     spec: MoeSpec, workloads: Sequence[MoeWorkload], target: Target
 ) -> Mapping[str, Sequence[int]]:
     """Only the tiers that some workload reaches."""
-    reached = {tier_of(workload.tokens) for workload in workloads}
+    reached = {tier_of(workload.tokens, target) for workload in workloads}
     tile = TILINGS[target.name].tile_rows
     space: dict[str, Sequence[int]] = {}
     for tier in filter(reached.__contains__, TIERS):

@@ -2,16 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import groupby
 
 from ...family import Objection, Unplannable
 from ...targets import Target
+from .gfx950 import Gfx950Tiling
 from .sm_90 import Sm90Tiling
 from .spec import MoeHints, MoeSpec
-from .tiling import Gfx950Tiling, Tiling
+from .tiling import Tiling
 
 TILINGS: Mapping[str, type[Tiling]] = {"gfx950": Gfx950Tiling, "sm_90": Sm90Tiling}
 STAGES = ("gate_up", "down")
-TIERS = {"small": range(1, 33), "medium": range(33, 129), "large": range(129, 1025)}  # And beyond.
+TIERS = {
+    "small": range(1, 33),
+    "medium": range(33, 129),
+    "large": range(129, 513),
+    "huge": range(513, 4097),
+}
 
 
 @dataclass(frozen=True)
@@ -43,12 +50,18 @@ def plan(spec: MoeSpec, hints: MoeHints, target: Target) -> MoePlan:
     tiers = (
         Tier(name, tokens.start, *(_tiling(spec, hints, target, name, stage) for stage in STAGES))
         for name, tokens in TIERS.items()
+        if name in TILINGS[target.name].tiers
     )
-    return MoePlan(spec, target, tuple(tiers))
+    return MoePlan(spec, target, tuple(next(equal) for _, equal in groupby(tiers, _kernels)))
 
 
-def tier_of(tokens: int) -> str:
-    return [name for name, counts in TIERS.items() if counts.start <= tokens][-1]
+def _kernels(tier: Tier) -> object:
+    """A tier that would repeat the kernels of the one before is left out."""
+    return tier.gate_up.members, tier.down.members, tier.down.chunk_tokens
+
+
+def tier_of(tokens: int, target: Target) -> str:
+    return [name for name in TILINGS[target.name].tiers if TIERS[name].start <= tokens][-1]
 
 
 def _tiling(spec: MoeSpec, hints: MoeHints, target: Target, tier: str, stage: str) -> Tiling:

@@ -64,3 +64,10 @@ class MoeHints(Hints):
     large_down_rows: _Rows = None
     large_down_waves: _Waves = None
     large_down_depth: _Depth = None
+
+    huge_gate_up_rows: _Rows = None
+    huge_gate_up_waves: _Waves = None
+    huge_gate_up_depth: _Depth = None
+    huge_down_rows: _Rows = None
+    huge_down_waves: _Waves = None
+    huge_down_depth: _Depth = None

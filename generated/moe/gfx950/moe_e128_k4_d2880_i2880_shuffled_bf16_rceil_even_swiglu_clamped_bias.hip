@@ -19,9 +19,11 @@ struct moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias {
 };
 
 WS_MOE_PREPARE(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias)
-WS_MOE_GATE_UP(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, small, .rows = 16, .waves = 8, .depth = 2)
-WS_MOE_DOWN(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, small, .rows = 16, .waves = 4, .depth = 2)
+WS_MOE_ROUTING_GATE_UP(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, small, .rows = 16, .waves = 8, .depth = 2, .loaders = 2, .routed_tokens = 32)
+WS_MOE_DOWN(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, small, .rows = 16, .waves = 7, .depth = 2)
 WS_MOE_GATE_UP(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, medium, .rows = 16, .waves = 8, .depth = 2)
-WS_MOE_DOWN(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, medium, .rows = 16, .waves = 4, .depth = 2)
+WS_MOE_DOWN(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, medium, .rows = 16, .waves = 7, .depth = 2)
 WS_MOE_GATE_UP(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, large, .rows = 16, .waves = 8, .depth = 2)
-WS_MOE_DOWN(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, large, .rows = 32, .waves = 4, .depth = 2)
+WS_MOE_DOWN(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, large, .rows = 32, .waves = 7, .depth = 2)
+WS_MOE_GATE_UP(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, huge, .rows = 80, .waves = 8, .depth = 2, .loaders = 2)
+WS_MOE_DOWN(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, huge, .rows = 32, .waves = 7, .depth = 2)

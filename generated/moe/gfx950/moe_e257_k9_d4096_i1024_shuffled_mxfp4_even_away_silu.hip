@@ -19,9 +19,11 @@ struct moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu {
 };
 
 WS_MOE_PREPARE(moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu)
-WS_MOE_GATE_UP(moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu, small, .rows = 16, .waves = 8, .depth = 2)
-WS_MOE_DOWN(moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu, small, .rows = 16, .waves = 4, .depth = 2)
-WS_MOE_GATE_UP(moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu, medium, .rows = 16, .waves = 8, .depth = 2)
-WS_MOE_DOWN(moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu, medium, .rows = 16, .waves = 4, .depth = 2)
-WS_MOE_GATE_UP(moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu, large, .rows = 48, .waves = 8, .depth = 2)
-WS_MOE_DOWN(moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu, large, .rows = 48, .waves = 4, .depth = 2)
+WS_MOE_ROUTING_GATE_UP(moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu, small, .rows = 16, .waves = 8, .depth = 2, .loaders = 2, .routed_tokens = 32)
+WS_MOE_DOWN(moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu, small, .rows = 16, .waves = 7, .depth = 2)
+WS_MOE_GATE_UP(moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu, medium, .rows = 16, .waves = 12, .depth = 2)
+WS_MOE_DOWN(moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu, medium, .rows = 16, .waves = 7, .depth = 2)
+WS_MOE_GATE_UP(moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu, large, .rows = 32, .waves = 12, .depth = 2)
+WS_MOE_DOWN(moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu, large, .rows = 32, .waves = 7, .depth = 2)
+WS_MOE_GATE_UP(moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu, huge, .rows = 144, .waves = 8, .depth = 2, .loaders = 2)
+WS_MOE_DOWN(moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu, huge, .rows = 144, .waves = 7, .depth = 2)

@@ -10,7 +10,9 @@ namespace ws::moe {
 struct Tiling {
   u32 rows;  // The most in a block.
   u32 waves;
-  u32 depth;  // Steps that each wave keeps in flight.
+  u32 depth;              // Steps that each wave of gate_up keeps in flight.
+  u32 loaders = 0;        // Of the waves, those that only bring rows to LDS.
+  u32 routed_tokens = 0;  // The most, if gate_up stands in for the launch that prepares.
 
   constexpr u32 threads() const { return waves * kWaveLanes; }
 };

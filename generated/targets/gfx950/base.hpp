@@ -59,11 +59,21 @@ WS_DEVICE void pin(T& value) {
   asm volatile("" : "+v"(value));
 }
 
+// The same for a value in a scalar register.
+WS_DEVICE void pin_scalar(u32& value) { asm volatile("" : "+s"(value)); }
+
 // Hides which bits of a lane's offset are zero. clang would add constants to it with ORs, which
 // do not fold into an instruction's offset, and keep each result in a register.
 WS_DEVICE u32 opaque(u32 offset) {
   asm("" : "+v"(offset));
   return offset;
+}
+
+// Gives `value` arbitrary bits, for free. Before a load that may be skipped, it ends the life of
+// the old value, and spares clang the copies that it makes of one that is undefined.
+template <class T>
+WS_DEVICE void discard(T& value) {
+  asm volatile("" : "=v"(value));
 }
 
 // Waits out the 16-cycle MFMAs whose results were just pinned (ISA 7.6). Where branches follow them
@@ -78,15 +88,15 @@ WS_DEVICE int count_bits(u64 mask) { return __builtin_popcountll(mask); }
 
 WS_DEVICE float round_up(float x) { return __builtin_ceilf(x); }
 
+// a b + c, rounded once.
+WS_DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
 // A product that is never fused into a later addition.
 template <class T>
 WS_DEVICE T rounded_product(T a, float b) {
 #pragma clang fp contract(off)
   return a * b;
 }
-
-// Good to one unit in the last place for any x, in about a dozen instructions.
-WS_DEVICE float accurate_exp(float x) { return __builtin_expf(x); }
 
 // Single instructions, good to one unit in the last place. They flush denormals.
 WS_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }

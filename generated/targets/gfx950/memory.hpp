@@ -42,6 +42,11 @@ WS_DEVICE void add_to_shared(u32& word, u32 value) {
   __scoped_atomic_fetch_add(&word, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
 }
 
+// Sets bits in a word of LDS, likewise.
+WS_DEVICE void set_in_shared(u32& word, u32 bits) {
+  __scoped_atomic_fetch_or(&word, bits, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
+}
+
 enum class Cache {
   kKeep = 0,
   kReadOnce = 2,   // nt: skips L1 and leaves L2 early.

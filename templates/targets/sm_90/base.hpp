@@ -56,7 +56,7 @@ WS_DEVICE f32x4 rounded_product(f32x4 a, float b) {
   return {__fmul_rn(a.x, b), __fmul_rn(a.y, b), __fmul_rn(a.z, b), __fmul_rn(a.w, b)};
 }
 
-WS_DEVICE float accurate_exp(float x) { return expf(x); }
+WS_DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 
 WS_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

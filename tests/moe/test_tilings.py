@@ -1,0 +1,46 @@
+"""Each form of the gfx950 stages, on runs of every number of tiles."""
+
+import pytest
+import torch
+
+from codegen.families.moe.plan import plan
+from codegen.families.moe.spec import MoeHints
+from codegen.targets import GFX950
+from tests.moe.support import assert_accurate, name, spec_text, variant, with_ids
+
+FEW = variant(experts=12, top_k=3, hidden=576, intermediate=512)
+MANY = variant(experts=70, top_k=3, hidden=512, intermediate=256)
+WIDENED = variant(experts=12, top_k=3, hidden=320, intermediate=576, a_dtype="bf16", bias=True)
+CASES = [
+    (FEW, 31, "routing"),
+    (FEW, 128, "routing"),
+    (FEW, 300, "staged"),
+    (MANY, 100, "direct"),
+    (MANY, 300, "direct"),
+    (WIDENED, 31, "routing"),
+    (WIDENED, 200, "staged"),
+]
+
+
+def awkward_ids(spec, tokens):
+    """Runs grow by a tile from one row, one has every token, and some ids repeat or stray."""
+    runs = torch.arange(spec.experts - 2).repeat_interleave(1 + 16 * torch.arange(spec.experts - 2))
+    ids = torch.full((3 * tokens,), -1)
+    ids[:tokens] = spec.experts - 1
+    ids[tokens : 3 * tokens - 4] = runs.repeat(2)[: 2 * tokens - 4]
+    ids[-3:] = torch.tensor([spec.experts - 1, spec.experts, 0])
+    return ids.view(3, tokens).T[torch.randperm(tokens, generator=torch.Generator().manual_seed(0))]
+
+
+def form(spec, tokens):
+    tiers = plan(spec, MoeHints(), GFX950).tiers
+    tiling = [tier for tier in tiers if tier.least_tokens <= tokens][-1].gate_up
+    return "routing" if tiling.routes else "staged" if "loaders" in tiling.members else "direct"
+
+
+@pytest.mark.parametrize(("spec", "tokens", "expected"), CASES, ids=name)
+def test_every_form(generate_package, spec, tokens, expected):
+    assert form(spec, tokens) == expected
+    package = generate_package(spec_text(FEW, MANY, WIDENED))
+    _, launches = assert_accurate(package, with_ids(spec, awkward_ids(spec, tokens).contiguous()))
+    assert not any(launch.kernel.spills for launch in launches)
