@@ -41,6 +41,7 @@ class Relay:
 
     def __init__(self, gpu):
         self.target, self.launches, self._gpu = gpu.target, [], gpu
+        self.compute_units = gpu.compute_units
 
     def output(self, shape, dtype):
         tensor = torch.empty(shape, dtype=dtype)

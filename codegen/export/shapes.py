@@ -55,8 +55,9 @@ def _record(package: ModuleType, task: Task, call: Call) -> Recording:
     def dispatch(*tensors: object) -> object:
         return dispatcher(**dict(zip(call.tensors, tensors, strict=True)), **call.options)
 
+    device = SimpleNamespace(target=DEFAULT_TARGET.name, compute_units=DEFAULT_TARGET.compute_units)
     try:
-        with package._runtime.use_backend(SimpleNamespace(target=DEFAULT_TARGET.name)):
+        with package._runtime.use_backend(device):
             return record(dispatch, list(call.tensors.values()))
     except ValueError as error:
         raise UserError(f"cannot export {task.name} at {dict(call.sizes)}: {error}") from None

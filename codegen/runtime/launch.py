@@ -38,6 +38,10 @@ class Backend(Protocol):
     def target(self) -> str:
         """The device's architecture, such as "gfx950"."""
 
+    @property
+    def compute_units(self) -> int:
+        """How many the device has, which may be fewer than its architecture's most."""
+
     def output(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Uninitialised memory that the caller will receive."""
 

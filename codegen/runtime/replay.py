@@ -78,7 +78,10 @@ def replayer(dispatcher: Function) -> Callable[[tuple[Any, ...], dict[str, Any],
         if backend is replay.gpu:
             replay.run(tensors)
             return replay.result(tensors)
-        if backend.target == replay.recording.target:
+        if (
+            backend.target == replay.gpu.target
+            and backend.compute_units == replay.gpu.compute_units
+        ):
             return replay.recording.play(backend, tensors)
         return dispatcher(*args, **kwargs)
 

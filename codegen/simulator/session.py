@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..runtime.launch import Launch
+from ..targets import GFX950
 from .code_object import CodeObject, Kernel
 from .compiler import compile_text
 from .fault import Fault
@@ -21,7 +22,8 @@ from .record import LaunchRecord
 class Session:
     """The simulator as a backend of the runtime. `launches` holds a record of each launch."""
 
-    target = "gfx950"
+    target = GFX950.name
+    compute_units = GFX950.compute_units
 
     def __init__(
         self,

@@ -44,6 +44,7 @@ class GpuBackend:
 
     def __init__(self, device: torch.device) -> None:
         self.target = _architecture(device.index)
+        self.compute_units = torch.cuda.get_device_properties(device.index).multi_processor_count
         self._device = device
         self._index = device.index
         self._kernels: dict[tuple[Path, str], _Kernel] = {}

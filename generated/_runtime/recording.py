@@ -46,7 +46,6 @@ class Recording:
     """Tensors are known by slot: first the call's inputs, then its allocations."""
 
     device: torch.device
-    target: str
     allocations: tuple[Allocation, ...]
     steps: tuple[Step, ...]
     results: tuple[Returned, ...]
@@ -76,9 +75,17 @@ class Rehearsal:
     """A backend that launches nothing, and leaves the real one alone."""
 
     device: torch.device = field(init=False)
-    target: str = field(init=False)
+    real: Backend = field(init=False)
     allocations: list[tuple[str, torch.Tensor]] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
+
+    @property
+    def target(self) -> str:
+        return self.real.target
+
+    @property
+    def compute_units(self) -> int:
+        return self.real.compute_units
 
     def of(self, call: Callable[[], Any]) -> Any:
         """What `call` returns, with its outputs unwritten. It raises what it really would."""
@@ -98,7 +105,7 @@ class Rehearsal:
         self.launches.append(launch)
 
     def _stand_in(self, device: torch.device, backend: Backend) -> Backend:
-        self.device, self.target = device, backend.target
+        self.device, self.real = device, backend
         return self
 
     def _allocate(self, kind: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -116,7 +123,6 @@ def record(call: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Recordin
     returns_tuple = isinstance(result, tuple)
     return Recording(
         rehearsal.device,
-        rehearsal.target,
         tuple(Allocation(kind, (*one.shape,), one.dtype) for kind, one in rehearsal.allocations),
         tuple(_step(launch, slots) for launch in rehearsal.launches),
         tuple(_returned(one, slots) for one in (result if returns_tuple else [result])),

@@ -110,7 +110,8 @@ def mla_decode(
     if tokens > 0:
         passes = -(-heads * max_q_len // kernel.pass_rows)
         most_tiles = (listed_pages * page_size // _TILE_TOKENS + requests) * passes
-        workgroups = max(1, min(kernel.workgroups, most_tiles))
+        room = kernel.resident * backend.compute_units
+        workgroups = max(1, min(kernel.workgroups, room, most_tiles))
         parts = backend.scratch((2 * workgroups, kernel.part_bytes), torch.uint8)
         counters = backend.counters(workgroups * _COUNTER_STRIDE)
         batch = (qo_indptr, kv_indptr, last_page_lens, requests, tokens, max_q_len, listed_pages)

@@ -5,7 +5,7 @@ import torch
 
 import generated
 from codegen.families.mla.inputs import make_inputs
-from codegen.simulator import simulate
+from codegen.simulator import Session, simulate
 from tests.mla.support import FP8, assert_accurate, decode, variant
 
 
@@ -71,6 +71,12 @@ def test_another_architecture_is_named():
     with simulate(generated) as session, pytest.raises(ValueError, match=r"gfx942.*gfx950"):
         session.target = "gfx942"
         generated.mla_decode(**make_inputs(FP8, [3]))
+
+
+def test_a_device_with_few_compute_units_gets_no_more_workgroups(monkeypatch):
+    monkeypatch.setattr(Session, "compute_units", 3)
+    *_, (launch,) = assert_accurate(generated, make_inputs(FP8, [700, 90]))
+    assert launch.grid == (3, 1, 1)
 
 
 def test_an_uncovered_call_prints_a_spec_that_covers_it(generate_package):

@@ -40,7 +40,7 @@ def test_a_recording_allocates_and_launches_as_the_dispatcher_does(name, make):
     def call(*inputs):
         return getattr(generated, name)(**arguments | dict(zip(tensors, inputs, strict=True)))
 
-    with use_backend(SimpleNamespace(target="gfx950")):
+    with use_backend(SimpleNamespace(target="gfx950", compute_units=256)):
         direct.of(lambda: call(*tensors.values()))
         recording = record(call, [*tensors.values()])
         repeated.of(lambda: recording.play(backend_for(recording.device), [*tensors.values()]))

@@ -245,3 +245,18 @@ def test_other_backends_get_the_recording_only_on_its_architecture(serve):
         return len(rehearsal.launches), len(gpu.launches)
 
     assert serve(scenario) == (3, 3)
+
+
+def test_a_recording_serves_only_as_many_compute_units_as_it_was_made_for(serve):
+    @replayed
+    def allocate(x):
+        backend = backend_for(x.device)
+        return backend.output((backend.compute_units,), x.dtype)
+
+    def scenario(gpu):
+        sizes = [len(allocate(torch.ones(1)))]
+        gpu.compute_units = 32
+        with gpu.serving(runtime):
+            return [*sizes, len(allocate(torch.ones(1)))]
+
+    assert serve(scenario) == [256, 32]

@@ -51,6 +51,11 @@ class MlaPlan:
         return self.waves > self.row_groups * self.slices
 
     @property
+    def resident(self) -> int:
+        """The workgroups on each compute unit."""
+        return -(-self.workgroups // self.target.compute_units)
+
+    @property
     def pass_rows(self) -> int:
         return self.row_groups * GROUP_ROWS
 

@@ -54,6 +54,7 @@ class Gpu:
         self.quick_allocations = []  # the device and the bytes of each
         self.streams = [0, 0]  # the current stream of each device
         self.architecture = "gfx950:sramecc+:xnack-"
+        self.compute_units = 256
         self._tensors = None  # while serving, the memory that the current launch may touch
         self._failure = None
         self._callback = _ON_LAUNCH(self._on_launch)
@@ -64,7 +65,9 @@ class Gpu:
         torch.cuda.set_stream = lambda stream: None  # Here all threads share the current streams.
         torch.cuda.current_device = torch._C._cuda_getDevice = lambda: self.current_device
         torch._C._dynamo.guards._empty_strided_cuda = self._empty_strided
-        torch.cuda.get_device_properties = lambda _: SimpleNamespace(gcnArchName=self.architecture)
+        torch.cuda.get_device_properties = lambda _: SimpleNamespace(
+            gcnArchName=self.architecture, multi_processor_count=self.compute_units
+        )
 
     @property
     def current_device(self):
