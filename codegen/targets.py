@@ -9,6 +9,7 @@ from .arithmetic import ceil_div
 class Target:
     name: str
     wave_lanes: int
+    group_waves: int  # Those that issue a matrix product together.
     compute_units: int
     simds: int  # Per compute unit.
     dies: int  # Each has its own L2; workgroups are dealt to them in turn.
@@ -26,6 +27,7 @@ class Target:
 GFX950 = Target(
     name="gfx950",
     wave_lanes=64,
+    group_waves=1,
     compute_units=256,
     simds=4,
     dies=8,
@@ -39,6 +41,7 @@ GFX950 = Target(
 SM_90 = Target(
     name="sm_90",
     wave_lanes=32,
+    group_waves=4,
     compute_units=132,
     simds=4,
     dies=1,

@@ -25,6 +25,7 @@ class Tiling(NamedTuple):
     threads: int
     fused: int  # Whether it quantises bf16 itself. If not, that takes a launch before it.
     lds_bytes: int = 0  # Dynamic.
+    cluster: int = 1  # Splits that meet in LDS, and need no scratch.
 
 
 DIES = {
@@ -39,7 +40,7 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
             Tiling(4, rows=4, cols=16, splits=1, band=1, threads=256, fused=1),
             Tiling(16, rows=16, cols=64, splits=7, band=1, threads=256, fused=1),
             Tiling(32, rows=32, cols=64, splits=7, band=1, threads=256, fused=1),
-            Tiling(64, rows=16, cols=144, splits=4, band=4, threads=384, fused=1),
+            Tiling(64, rows=16, cols=144, splits=4, band=4, threads=192, fused=1),
             Tiling(256, rows=32, cols=144, splits=2, band=8, threads=384, fused=1),
             Tiling(1024, rows=64, cols=144, splits=1, band=8, threads=384, fused=0),
             Tiling(None, rows=128, cols=288, splits=1, band=8, threads=384, fused=0),
@@ -48,23 +49,47 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
     Key("gfx950", 2112, 7168, "shuffled", "mxfp4", "even", "even", bias=False): (
         "gemm_n2112_k7168_shuffled_mxfp4",
         [
-            Tiling(4, rows=4, cols=16, splits=1, band=1, threads=384, fused=0),
-            Tiling(16, rows=16, cols=16, splits=1, band=1, threads=256, fused=0),
-            Tiling(32, rows=32, cols=16, splits=1, band=1, threads=256, fused=0),
-            Tiling(64, rows=16, cols=48, splits=1, band=4, threads=256, fused=0),
+            Tiling(4, rows=4, cols=16, splits=1, band=1, threads=192, fused=0),
+            Tiling(16, rows=16, cols=16, splits=1, band=1, threads=128, fused=0),
+            Tiling(32, rows=32, cols=48, splits=4, band=1, threads=192, fused=0),
+            Tiling(64, rows=16, cols=48, splits=1, band=4, threads=192, fused=0),
             Tiling(256, rows=32, cols=96, splits=1, band=8, threads=384, fused=0),
             Tiling(1024, rows=64, cols=144, splits=1, band=8, threads=384, fused=0),
             Tiling(None, rows=128, cols=288, splits=1, band=8, threads=384, fused=0),
         ],
     ),
+    Key("gfx950", 2880, 4096, "plain", "bf16", "even", "even", bias=True): (
+        "gemm_n2880_k4096_plain_bf16_even_even_bias",
+        [
+            Tiling(4, rows=4, cols=16, splits=1, band=1, threads=256, fused=1),
+            Tiling(16, rows=16, cols=48, splits=4, band=1, threads=192, fused=1),
+            Tiling(32, rows=32, cols=48, splits=4, band=1, threads=192, fused=1),
+            Tiling(64, rows=16, cols=64, splits=1, band=4, threads=256, fused=1),
+            Tiling(256, rows=32, cols=96, splits=1, band=8, threads=256, fused=1),
+            Tiling(1024, rows=64, cols=192, splits=1, band=8, threads=256, fused=1),
+            Tiling(None, rows=128, cols=384, splits=1, band=8, threads=512, fused=0),
+        ],
+    ),
+    Key("gfx950", 2880, 4096, "plain", "mxfp4", "even", "even", bias=True): (
+        "gemm_n2880_k4096_plain_mxfp4_bias",
+        [
+            Tiling(4, rows=4, cols=16, splits=1, band=1, threads=128, fused=0),
+            Tiling(16, rows=16, cols=16, splits=1, band=1, threads=128, fused=0),
+            Tiling(32, rows=32, cols=16, splits=1, band=1, threads=192, fused=0),
+            Tiling(64, rows=16, cols=48, splits=1, band=4, threads=192, fused=0),
+            Tiling(256, rows=32, cols=96, splits=1, band=8, threads=384, fused=0),
+            Tiling(1024, rows=128, cols=96, splits=1, band=8, threads=384, fused=0),
+            Tiling(None, rows=128, cols=384, splits=1, band=8, threads=512, fused=0),
+        ],
+    ),
     Key("gfx950", 2880, 512, "shuffled", "bf16", "even", "even", bias=False): (
         "gemm_n2880_k512_shuffled_bf16_even_even",
         [
-            Tiling(4, rows=4, cols=64, splits=1, band=1, threads=256, fused=1),
-            Tiling(16, rows=16, cols=64, splits=1, band=1, threads=256, fused=1),
-            Tiling(32, rows=32, cols=32, splits=1, band=1, threads=256, fused=1),
+            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=128, fused=1),
+            Tiling(16, rows=16, cols=48, splits=1, band=1, threads=192, fused=1),
+            Tiling(32, rows=32, cols=16, splits=1, band=1, threads=256, fused=1),
             Tiling(64, rows=16, cols=64, splits=1, band=4, threads=256, fused=1),
-            Tiling(256, rows=16, cols=192, splits=1, band=8, threads=256, fused=1),
+            Tiling(256, rows=32, cols=96, splits=1, band=8, threads=384, fused=1),
             Tiling(1024, rows=32, cols=384, splits=1, band=8, threads=512, fused=1),
             Tiling(None, rows=128, cols=384, splits=1, band=8, threads=512, fused=0),
         ],
@@ -72,11 +97,11 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
     Key("gfx950", 3072, 1536, "shuffled", "bf16", "even", "even", bias=False): (
         "gemm_n3072_k1536_shuffled_bf16_even_even",
         [
-            Tiling(4, rows=4, cols=16, splits=1, band=1, threads=256, fused=1),
-            Tiling(16, rows=16, cols=16, splits=1, band=1, threads=256, fused=1),
-            Tiling(32, rows=32, cols=16, splits=1, band=1, threads=256, fused=1),
+            Tiling(4, rows=4, cols=16, splits=1, band=1, threads=192, fused=1),
+            Tiling(16, rows=16, cols=16, splits=1, band=1, threads=192, fused=1),
+            Tiling(32, rows=32, cols=32, splits=1, band=1, threads=256, fused=1),
             Tiling(64, rows=16, cols=64, splits=1, band=4, threads=256, fused=1),
-            Tiling(256, rows=16, cols=192, splits=1, band=8, threads=256, fused=1),
+            Tiling(256, rows=16, cols=192, splits=1, band=8, threads=192, fused=1),
             Tiling(1024, rows=64, cols=192, splits=1, band=8, threads=256, fused=1),
             Tiling(None, rows=128, cols=384, splits=1, band=8, threads=512, fused=0),
         ],
@@ -84,10 +109,10 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
     Key("gfx950", 3072, 1536, "shuffled", "mxfp4", "even", "even", bias=False): (
         "gemm_n3072_k1536_shuffled_mxfp4",
         [
-            Tiling(4, rows=4, cols=16, splits=1, band=1, threads=256, fused=0),
-            Tiling(16, rows=16, cols=16, splits=1, band=1, threads=256, fused=0),
-            Tiling(32, rows=32, cols=16, splits=1, band=1, threads=256, fused=0),
-            Tiling(64, rows=16, cols=64, splits=1, band=4, threads=256, fused=0),
+            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=128, fused=0),
+            Tiling(16, rows=16, cols=16, splits=1, band=1, threads=192, fused=0),
+            Tiling(32, rows=32, cols=32, splits=1, band=1, threads=128, fused=0),
+            Tiling(64, rows=16, cols=48, splits=1, band=4, threads=192, fused=0),
             Tiling(256, rows=32, cols=96, splits=1, band=8, threads=384, fused=0),
             Tiling(1024, rows=64, cols=192, splits=1, band=8, threads=256, fused=0),
             Tiling(None, rows=128, cols=384, splits=1, band=8, threads=512, fused=0),
@@ -96,9 +121,9 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
     Key("gfx950", 4096, 4096, "shuffled", "mxfp4", "even", "even", bias=False): (
         "gemm_n4096_k4096_shuffled_mxfp4",
         [
-            Tiling(4, rows=4, cols=16, splits=1, band=1, threads=256, fused=0),
-            Tiling(16, rows=16, cols=16, splits=1, band=1, threads=256, fused=0),
-            Tiling(32, rows=32, cols=16, splits=1, band=1, threads=256, fused=0),
+            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=128, fused=0),
+            Tiling(16, rows=16, cols=16, splits=1, band=1, threads=128, fused=0),
+            Tiling(32, rows=32, cols=16, splits=1, band=1, threads=192, fused=0),
             Tiling(64, rows=16, cols=64, splits=1, band=4, threads=256, fused=0),
             Tiling(256, rows=64, cols=64, splits=1, band=4, threads=256, fused=0),
             Tiling(1024, rows=128, cols=128, splits=1, band=8, threads=256, fused=0),
@@ -108,9 +133,9 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
     Key("gfx950", 4096, 512, "shuffled", "bf16", "even", "even", bias=False): (
         "gemm_n4096_k512_shuffled_bf16_even_even",
         [
-            Tiling(4, rows=4, cols=16, splits=1, band=1, threads=256, fused=1),
-            Tiling(16, rows=16, cols=64, splits=1, band=1, threads=256, fused=1),
-            Tiling(32, rows=32, cols=32, splits=1, band=1, threads=256, fused=1),
+            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=128, fused=1),
+            Tiling(16, rows=16, cols=48, splits=1, band=1, threads=192, fused=1),
+            Tiling(32, rows=32, cols=16, splits=1, band=1, threads=256, fused=1),
             Tiling(64, rows=16, cols=64, splits=1, band=4, threads=256, fused=1),
             Tiling(256, rows=32, cols=128, splits=1, band=8, threads=256, fused=1),
             Tiling(1024, rows=64, cols=256, splits=1, band=8, threads=512, fused=1),
@@ -120,10 +145,10 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
     Key("gfx950", 4096, 512, "shuffled", "mxfp4", "even", "even", bias=False): (
         "gemm_n4096_k512_shuffled_mxfp4",
         [
-            Tiling(4, rows=4, cols=64, splits=1, band=1, threads=256, fused=0),
-            Tiling(16, rows=16, cols=16, splits=1, band=1, threads=256, fused=0),
-            Tiling(32, rows=32, cols=16, splits=1, band=1, threads=256, fused=0),
-            Tiling(64, rows=16, cols=64, splits=1, band=4, threads=256, fused=0),
+            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=128, fused=0),
+            Tiling(16, rows=16, cols=32, splits=1, band=1, threads=128, fused=0),
+            Tiling(32, rows=32, cols=32, splits=1, band=1, threads=128, fused=0),
+            Tiling(64, rows=32, cols=32, splits=1, band=2, threads=128, fused=0),
             Tiling(256, rows=32, cols=128, splits=1, band=8, threads=256, fused=0),
             Tiling(1024, rows=128, cols=128, splits=1, band=8, threads=256, fused=0),
             Tiling(None, rows=128, cols=256, splits=1, band=8, threads=512, fused=0),
@@ -132,10 +157,10 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
     Key("gfx950", 4608, 7168, "shuffled", "bf16", "even", "even", bias=False): (
         "gemm_n4608_k7168_shuffled_bf16_even_even",
         [
-            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=256, fused=1),
-            Tiling(16, rows=16, cols=96, splits=4, band=1, threads=384, fused=1),
-            Tiling(32, rows=32, cols=96, splits=4, band=1, threads=384, fused=1),
-            Tiling(64, rows=16, cols=288, splits=4, band=4, threads=384, fused=1),
+            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=128, fused=1),
+            Tiling(16, rows=16, cols=96, splits=4, band=1, threads=192, fused=1),
+            Tiling(32, rows=32, cols=96, splits=4, band=1, threads=192, fused=1),
+            Tiling(64, rows=16, cols=144, splits=2, band=4, threads=192, fused=1),
             Tiling(256, rows=32, cols=288, splits=2, band=8, threads=384, fused=1),
             Tiling(1024, rows=128, cols=192, splits=1, band=8, threads=256, fused=0),
             Tiling(None, rows=128, cols=192, splits=1, band=8, threads=256, fused=0),
@@ -144,20 +169,32 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
     Key("gfx950", 4608, 7168, "shuffled", "mxfp4", "even", "even", bias=False): (
         "gemm_n4608_k7168_shuffled_mxfp4",
         [
-            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=256, fused=0),
-            Tiling(16, rows=16, cols=32, splits=1, band=1, threads=256, fused=0),
-            Tiling(32, rows=32, cols=32, splits=1, band=1, threads=256, fused=0),
-            Tiling(64, rows=32, cols=48, splits=1, band=2, threads=384, fused=0),
+            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=128, fused=0),
+            Tiling(16, rows=16, cols=32, splits=1, band=1, threads=128, fused=0),
+            Tiling(32, rows=32, cols=32, splits=1, band=1, threads=128, fused=0),
+            Tiling(64, rows=32, cols=48, splits=1, band=2, threads=192, fused=0),
             Tiling(256, rows=64, cols=96, splits=1, band=4, threads=384, fused=0),
             Tiling(1024, rows=128, cols=192, splits=1, band=8, threads=256, fused=0),
             Tiling(None, rows=128, cols=192, splits=1, band=8, threads=256, fused=0),
         ],
     ),
+    Key("gfx950", 5120, 2880, "shuffled", "bf16", "rceil", "away", bias=True): (
+        "gemm_n5120_k2880_shuffled_bf16_rceil_away_bias",
+        [
+            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=128, fused=1),
+            Tiling(16, rows=16, cols=32, splits=1, band=1, threads=256, fused=1),
+            Tiling(32, rows=32, cols=96, splits=4, band=1, threads=192, fused=1),
+            Tiling(64, rows=16, cols=96, splits=1, band=4, threads=256, fused=1),
+            Tiling(256, rows=32, cols=192, splits=1, band=8, threads=256, fused=1),
+            Tiling(1024, rows=64, cols=384, splits=1, band=8, threads=512, fused=1),
+            Tiling(None, rows=128, cols=336, splits=1, band=8, threads=448, fused=0),
+        ],
+    ),
     Key("gfx950", 512, 7168, "shuffled", "bf16", "even", "even", bias=False): (
         "gemm_n512_k7168_shuffled_bf16_even_even",
         [
-            Tiling(4, rows=4, cols=16, splits=7, band=1, threads=256, fused=1),
-            Tiling(16, rows=16, cols=16, splits=7, band=1, threads=256, fused=1),
+            Tiling(4, rows=4, cols=32, splits=14, band=1, threads=128, fused=1),
+            Tiling(16, rows=16, cols=32, splits=14, band=1, threads=128, fused=1),
             Tiling(32, rows=32, cols=16, splits=7, band=1, threads=256, fused=1),
             Tiling(64, rows=16, cols=64, splits=7, band=4, threads=256, fused=1),
             Tiling(256, rows=16, cols=128, splits=4, band=8, threads=256, fused=1),
@@ -168,11 +205,11 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
     Key("gfx950", 512, 7168, "shuffled", "mxfp4", "even", "even", bias=False): (
         "gemm_n512_k7168_shuffled_mxfp4",
         [
-            Tiling(4, rows=4, cols=16, splits=1, band=1, threads=384, fused=0),
-            Tiling(16, rows=16, cols=16, splits=7, band=1, threads=256, fused=0),
-            Tiling(32, rows=32, cols=16, splits=7, band=1, threads=256, fused=0),
-            Tiling(64, rows=16, cols=16, splits=1, band=4, threads=256, fused=0),
-            Tiling(256, rows=16, cols=32, splits=1, band=8, threads=256, fused=0),
+            Tiling(4, rows=4, cols=16, splits=1, band=1, threads=192, fused=0),
+            Tiling(16, rows=16, cols=16, splits=7, band=1, threads=128, fused=0),
+            Tiling(32, rows=32, cols=16, splits=7, band=1, threads=128, fused=0),
+            Tiling(64, rows=16, cols=16, splits=1, band=4, threads=192, fused=0),
+            Tiling(256, rows=16, cols=32, splits=1, band=8, threads=128, fused=0),
             Tiling(1024, rows=32, cols=64, splits=1, band=8, threads=256, fused=0),
             Tiling(None, rows=128, cols=64, splits=1, band=8, threads=256, fused=0),
         ],
@@ -180,10 +217,10 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
     Key("gfx950", 7168, 2048, "shuffled", "bf16", "even", "even", bias=False): (
         "gemm_n7168_k2048_shuffled_bf16_even_even",
         [
-            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=256, fused=1),
+            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=128, fused=1),
             Tiling(16, rows=16, cols=32, splits=1, band=1, threads=256, fused=1),
             Tiling(32, rows=32, cols=32, splits=1, band=1, threads=256, fused=1),
-            Tiling(64, rows=16, cols=128, splits=1, band=4, threads=384, fused=1),
+            Tiling(64, rows=16, cols=128, splits=1, band=4, threads=256, fused=1),
             Tiling(256, rows=32, cols=224, splits=1, band=8, threads=448, fused=1),
             Tiling(1024, rows=64, cols=448, splits=1, band=8, threads=448, fused=1),
             Tiling(None, rows=256, cols=224, splits=1, band=8, threads=448, fused=0),
@@ -192,9 +229,9 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
     Key("gfx950", 7168, 2048, "shuffled", "mxfp4", "even", "even", bias=False): (
         "gemm_n7168_k2048_shuffled_mxfp4",
         [
-            Tiling(4, rows=4, cols=64, splits=1, band=1, threads=256, fused=0),
-            Tiling(16, rows=16, cols=32, splits=1, band=1, threads=256, fused=0),
-            Tiling(32, rows=32, cols=32, splits=1, band=1, threads=256, fused=0),
+            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=128, fused=0),
+            Tiling(16, rows=16, cols=32, splits=1, band=1, threads=128, fused=0),
+            Tiling(32, rows=32, cols=32, splits=1, band=1, threads=128, fused=0),
             Tiling(64, rows=32, cols=64, splits=1, band=2, threads=256, fused=0),
             Tiling(256, rows=64, cols=112, splits=1, band=4, threads=448, fused=0),
             Tiling(1024, rows=128, cols=224, splits=1, band=8, threads=448, fused=0),
@@ -204,10 +241,10 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
     Key("gfx950", 7168, 2304, "shuffled", "bf16", "even", "even", bias=False): (
         "gemm_n7168_k2304_shuffled_bf16_even_even",
         [
-            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=256, fused=1),
+            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=128, fused=1),
             Tiling(16, rows=16, cols=32, splits=1, band=1, threads=256, fused=1),
             Tiling(32, rows=32, cols=32, splits=1, band=1, threads=256, fused=1),
-            Tiling(64, rows=16, cols=112, splits=1, band=4, threads=448, fused=1),
+            Tiling(64, rows=16, cols=128, splits=1, band=4, threads=256, fused=1),
             Tiling(256, rows=32, cols=224, splits=1, band=8, threads=448, fused=1),
             Tiling(1024, rows=64, cols=448, splits=1, band=8, threads=448, fused=1),
             Tiling(None, rows=256, cols=224, splits=1, band=8, threads=448, fused=0),
@@ -216,9 +253,9 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
     Key("gfx950", 7168, 2304, "shuffled", "mxfp4", "even", "even", bias=False): (
         "gemm_n7168_k2304_shuffled_mxfp4",
         [
-            Tiling(4, rows=4, cols=64, splits=1, band=1, threads=256, fused=0),
-            Tiling(16, rows=16, cols=32, splits=1, band=1, threads=256, fused=0),
-            Tiling(32, rows=32, cols=32, splits=1, band=1, threads=256, fused=0),
+            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=128, fused=0),
+            Tiling(16, rows=16, cols=32, splits=1, band=1, threads=128, fused=0),
+            Tiling(32, rows=32, cols=32, splits=1, band=1, threads=128, fused=0),
             Tiling(64, rows=32, cols=64, splits=1, band=2, threads=256, fused=0),
             Tiling(256, rows=64, cols=112, splits=1, band=4, threads=448, fused=0),
             Tiling(1024, rows=128, cols=224, splits=1, band=8, threads=448, fused=0),
@@ -228,22 +265,22 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
     Key("gfx950", 7168, 256, "shuffled", "bf16", "even", "even", bias=False): (
         "gemm_n7168_k256_shuffled_bf16_even_even",
         [
-            Tiling(4, rows=4, cols=64, splits=1, band=1, threads=256, fused=1),
+            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=128, fused=1),
             Tiling(16, rows=16, cols=64, splits=1, band=1, threads=256, fused=1),
             Tiling(32, rows=32, cols=64, splits=1, band=1, threads=256, fused=1),
             Tiling(64, rows=16, cols=128, splits=1, band=4, threads=256, fused=1),
-            Tiling(256, rows=32, cols=256, splits=1, band=8, threads=256, fused=1),
-            Tiling(1024, rows=64, cols=512, splits=1, band=8, threads=512, fused=1),
-            Tiling(None, rows=256, cols=224, splits=1, band=8, threads=448, fused=0),
+            Tiling(256, rows=32, cols=224, splits=1, band=8, threads=448, fused=1),
+            Tiling(1024, rows=64, cols=448, splits=1, band=8, threads=448, fused=1),
+            Tiling(None, rows=128, cols=384, splits=1, band=8, threads=512, fused=1),
         ],
     ),
     Key("gfx950", 7168, 256, "shuffled", "mxfp4", "even", "even", bias=False): (
         "gemm_n7168_k256_shuffled_mxfp4",
         [
-            Tiling(4, rows=4, cols=64, splits=1, band=1, threads=256, fused=0),
-            Tiling(16, rows=16, cols=64, splits=1, band=1, threads=256, fused=0),
-            Tiling(32, rows=32, cols=64, splits=1, band=1, threads=256, fused=0),
-            Tiling(64, rows=32, cols=64, splits=1, band=2, threads=256, fused=0),
+            Tiling(4, rows=4, cols=64, splits=1, band=1, threads=128, fused=0),
+            Tiling(16, rows=16, cols=32, splits=1, band=1, threads=128, fused=0),
+            Tiling(32, rows=32, cols=32, splits=1, band=1, threads=128, fused=0),
+            Tiling(64, rows=32, cols=64, splits=1, band=2, threads=128, fused=0),
             Tiling(256, rows=64, cols=128, splits=1, band=4, threads=256, fused=0),
             Tiling(1024, rows=128, cols=224, splits=1, band=8, threads=448, fused=0),
             Tiling(None, rows=256, cols=224, splits=1, band=8, threads=448, fused=0),
@@ -252,96 +289,432 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
     Key("sm_90", 2112, 7168, "shuffled", "bf16", "even", "even", bias=False): (
         "gemm_n2112_k7168_shuffled_bf16_even_even",
         [
-            Tiling(4, rows=4, cols=128, splits=7, band=1, threads=512, fused=1, lds_bytes=8512),
-            Tiling(16, rows=16, cols=128, splits=7, band=1, threads=512, fused=1, lds_bytes=18496),
-            Tiling(32, rows=32, cols=128, splits=7, band=1, threads=512, fused=1, lds_bytes=36928),
-            Tiling(64, rows=64, cols=64, splits=4, band=1, threads=256, fused=1, lds_bytes=73792),
-            Tiling(256, rows=64, cols=64, splits=1, band=4, threads=256, fused=0, lds_bytes=139328),
             Tiling(
-                1024, rows=64, cols=64, splits=1, band=8, threads=256, fused=0, lds_bytes=139328
+                4,
+                rows=8,
+                cols=64,
+                splits=3,
+                band=1,
+                threads=640,
+                fused=1,
+                lds_bytes=157696,
+                cluster=3,
             ),
             Tiling(
-                None, rows=64, cols=128, splits=1, band=8, threads=256, fused=0, lds_bytes=73792
+                16,
+                rows=16,
+                cols=128,
+                splits=6,
+                band=1,
+                threads=640,
+                fused=1,
+                lds_bytes=162816,
+                cluster=6,
+            ),
+            Tiling(
+                32,
+                rows=32,
+                cols=128,
+                splits=6,
+                band=1,
+                threads=512,
+                fused=1,
+                lds_bytes=201728,
+                cluster=6,
+            ),
+            Tiling(
+                64,
+                rows=32,
+                cols=192,
+                splits=4,
+                band=2,
+                threads=640,
+                fused=1,
+                lds_bytes=208896,
+                cluster=4,
+            ),
+            Tiling(
+                256,
+                rows=64,
+                cols=256,
+                splits=3,
+                band=4,
+                threads=640,
+                fused=1,
+                lds_bytes=193536,
+                cluster=3,
+            ),
+            Tiling(
+                1024, rows=32, cols=192, splits=1, band=8, threads=640, fused=0, lds_bytes=189440
+            ),
+            Tiling(
+                None, rows=128, cols=192, splits=1, band=8, threads=512, fused=0, lds_bytes=193536
+            ),
+        ],
+    ),
+    Key("sm_90", 2880, 4096, "plain", "bf16", "even", "even", bias=True): (
+        "gemm_n2880_k4096_plain_bf16_even_even_bias",
+        [
+            Tiling(
+                4,
+                rows=8,
+                cols=64,
+                splits=2,
+                band=1,
+                threads=640,
+                fused=1,
+                lds_bytes=125952,
+                cluster=2,
+            ),
+            Tiling(
+                16,
+                rows=16,
+                cols=128,
+                splits=4,
+                band=1,
+                threads=384,
+                fused=1,
+                lds_bytes=122880,
+                cluster=4,
+            ),
+            Tiling(
+                32,
+                rows=32,
+                cols=256,
+                splits=8,
+                band=1,
+                threads=768,
+                fused=1,
+                lds_bytes=145408,
+                cluster=8,
+            ),
+            Tiling(
+                64,
+                rows=32,
+                cols=256,
+                splits=4,
+                band=2,
+                threads=768,
+                fused=1,
+                lds_bytes=198656,
+                cluster=4,
+            ),
+            Tiling(
+                256,
+                rows=64,
+                cols=192,
+                splits=2,
+                band=4,
+                threads=640,
+                fused=1,
+                lds_bytes=217088,
+                cluster=2,
+            ),
+            Tiling(
+                1024, rows=128, cols=192, splits=1, band=8, threads=512, fused=0, lds_bytes=193536
+            ),
+            Tiling(
+                None, rows=128, cols=192, splits=1, band=8, threads=512, fused=0, lds_bytes=193536
+            ),
+        ],
+    ),
+    Key("sm_90", 2880, 4096, "plain", "mxfp4", "even", "even", bias=True): (
+        "gemm_n2880_k4096_plain_mxfp4_bias",
+        [
+            Tiling(
+                4,
+                rows=8,
+                cols=64,
+                splits=2,
+                band=1,
+                threads=384,
+                fused=0,
+                lds_bytes=117760,
+                cluster=2,
+            ),
+            Tiling(
+                16,
+                rows=16,
+                cols=128,
+                splits=4,
+                band=1,
+                threads=384,
+                fused=0,
+                lds_bytes=122880,
+                cluster=4,
+            ),
+            Tiling(
+                32,
+                rows=32,
+                cols=128,
+                splits=4,
+                band=1,
+                threads=512,
+                fused=0,
+                lds_bytes=161792,
+                cluster=4,
+            ),
+            Tiling(
+                64,
+                rows=32,
+                cols=256,
+                splits=4,
+                band=2,
+                threads=768,
+                fused=0,
+                lds_bytes=198656,
+                cluster=4,
+            ),
+            Tiling(
+                256,
+                rows=64,
+                cols=192,
+                splits=2,
+                band=4,
+                threads=640,
+                fused=0,
+                lds_bytes=217088,
+                cluster=2,
+            ),
+            Tiling(
+                1024, rows=128, cols=192, splits=1, band=8, threads=512, fused=0, lds_bytes=193536
+            ),
+            Tiling(
+                None, rows=128, cols=192, splits=1, band=8, threads=512, fused=0, lds_bytes=193536
             ),
         ],
     ),
     Key("sm_90", 2880, 512, "shuffled", "bf16", "even", "even", bias=False): (
         "gemm_n2880_k512_shuffled_bf16_even_even",
         [
-            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=256, fused=1, lds_bytes=4672),
-            Tiling(16, rows=8, cols=64, splits=1, band=2, threads=512, fused=1, lds_bytes=8768),
-            Tiling(32, rows=16, cols=64, splits=1, band=2, threads=512, fused=1, lds_bytes=17472),
-            Tiling(64, rows=16, cols=128, splits=1, band=4, threads=512, fused=1, lds_bytes=18496),
-            Tiling(256, rows=32, cols=192, splits=1, band=8, threads=256, fused=1, lds_bytes=50240),
+            Tiling(4, rows=8, cols=64, splits=1, band=1, threads=384, fused=1, lds_bytes=29696),
+            Tiling(16, rows=8, cols=64, splits=1, band=2, threads=384, fused=1, lds_bytes=29696),
+            Tiling(32, rows=16, cols=64, splits=1, band=2, threads=256, fused=1, lds_bytes=37888),
+            Tiling(64, rows=16, cols=128, splits=1, band=4, threads=384, fused=1, lds_bytes=58368),
+            Tiling(256, rows=32, cols=192, splits=1, band=8, threads=640, fused=1, lds_bytes=95232),
             Tiling(
-                1024, rows=64, cols=128, splits=1, band=8, threads=256, fused=0, lds_bytes=73792
+                1024, rows=128, cols=192, splits=1, band=8, threads=512, fused=1, lds_bytes=193536
             ),
             Tiling(
-                None, rows=64, cols=128, splits=1, band=8, threads=256, fused=0, lds_bytes=73792
+                None, rows=128, cols=192, splits=1, band=8, threads=512, fused=0, lds_bytes=193536
             ),
         ],
     ),
     Key("sm_90", 3072, 1536, "shuffled", "bf16", "even", "even", bias=False): (
         "gemm_n3072_k1536_shuffled_bf16_even_even",
         [
-            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=256, fused=1, lds_bytes=8768),
-            Tiling(16, rows=8, cols=64, splits=1, band=2, threads=512, fused=1, lds_bytes=17472),
-            Tiling(32, rows=16, cols=64, splits=1, band=2, threads=512, fused=1, lds_bytes=34880),
-            Tiling(64, rows=16, cols=96, splits=1, band=4, threads=256, fused=1, lds_bytes=34880),
-            Tiling(256, rows=32, cols=192, splits=1, band=8, threads=256, fused=1, lds_bytes=50240),
+            Tiling(4, rows=8, cols=64, splits=1, band=1, threads=640, fused=1, lds_bytes=93184),
+            Tiling(16, rows=8, cols=64, splits=1, band=2, threads=640, fused=1, lds_bytes=93184),
             Tiling(
-                1024, rows=64, cols=128, splits=1, band=8, threads=256, fused=0, lds_bytes=73792
+                32,
+                rows=16,
+                cols=192,
+                splits=3,
+                band=2,
+                threads=512,
+                fused=1,
+                lds_bytes=88064,
+                cluster=3,
             ),
             Tiling(
-                None, rows=64, cols=128, splits=1, band=8, threads=256, fused=0, lds_bytes=73792
+                64,
+                rows=16,
+                cols=192,
+                splits=2,
+                band=4,
+                threads=512,
+                fused=1,
+                lds_bytes=124928,
+                cluster=2,
+            ),
+            Tiling(
+                256, rows=32, cols=192, splits=1, band=8, threads=640, fused=1, lds_bytes=189440
+            ),
+            Tiling(
+                1024, rows=128, cols=192, splits=1, band=8, threads=512, fused=0, lds_bytes=193536
+            ),
+            Tiling(
+                None, rows=128, cols=192, splits=1, band=8, threads=512, fused=0, lds_bytes=193536
             ),
         ],
     ),
     Key("sm_90", 4096, 4096, "shuffled", "mxfp4", "even", "even", bias=False): (
         "gemm_n4096_k4096_shuffled_mxfp4",
         [
-            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=512, fused=0, lds_bytes=16960),
-            Tiling(16, rows=16, cols=32, splits=1, band=1, threads=512, fused=0, lds_bytes=67648),
-            Tiling(32, rows=32, cols=64, splits=2, band=1, threads=512, fused=0, lds_bytes=69696),
-            Tiling(64, rows=32, cols=64, splits=1, band=2, threads=512, fused=0, lds_bytes=69696),
-            Tiling(256, rows=64, cols=128, splits=1, band=4, threads=256, fused=0, lds_bytes=73792),
             Tiling(
-                1024, rows=64, cols=128, splits=1, band=8, threads=256, fused=0, lds_bytes=73792
+                4,
+                rows=8,
+                cols=64,
+                splits=2,
+                band=1,
+                threads=256,
+                fused=0,
+                lds_bytes=117760,
+                cluster=2,
             ),
             Tiling(
-                None, rows=64, cols=128, splits=1, band=8, threads=256, fused=0, lds_bytes=73792
+                16,
+                rows=16,
+                cols=64,
+                splits=2,
+                band=1,
+                threads=384,
+                fused=0,
+                lds_bytes=159744,
+                cluster=2,
+            ),
+            Tiling(
+                32,
+                rows=16,
+                cols=128,
+                splits=2,
+                band=2,
+                threads=640,
+                fused=0,
+                lds_bytes=221184,
+                cluster=2,
+            ),
+            Tiling(
+                64,
+                rows=32,
+                cols=128,
+                splits=2,
+                band=2,
+                threads=768,
+                fused=0,
+                lds_bytes=204800,
+                cluster=2,
+            ),
+            Tiling(
+                256,
+                rows=64,
+                cols=256,
+                splits=2,
+                band=4,
+                threads=640,
+                fused=0,
+                lds_bytes=182272,
+                cluster=2,
+            ),
+            Tiling(
+                1024, rows=64, cols=256, splits=1, band=8, threads=640, fused=0, lds_bytes=222208
+            ),
+            Tiling(
+                None, rows=64, cols=256, splits=1, band=8, threads=640, fused=0, lds_bytes=222208
             ),
         ],
     ),
     Key("sm_90", 4096, 512, "shuffled", "bf16", "even", "even", bias=False): (
         "gemm_n4096_k512_shuffled_bf16_even_even",
         [
-            Tiling(4, rows=4, cols=32, splits=1, band=1, threads=256, fused=1, lds_bytes=4672),
-            Tiling(16, rows=8, cols=64, splits=1, band=2, threads=512, fused=1, lds_bytes=8768),
-            Tiling(32, rows=16, cols=64, splits=1, band=2, threads=512, fused=1, lds_bytes=17472),
-            Tiling(64, rows=16, cols=128, splits=1, band=4, threads=512, fused=1, lds_bytes=18496),
-            Tiling(256, rows=64, cols=128, splits=1, band=4, threads=256, fused=1, lds_bytes=73792),
+            Tiling(4, rows=8, cols=64, splits=1, band=1, threads=384, fused=1, lds_bytes=29696),
+            Tiling(16, rows=8, cols=64, splits=1, band=2, threads=384, fused=1, lds_bytes=29696),
+            Tiling(32, rows=16, cols=64, splits=1, band=2, threads=256, fused=1, lds_bytes=37888),
+            Tiling(64, rows=16, cols=128, splits=1, band=4, threads=384, fused=1, lds_bytes=58368),
             Tiling(
-                1024, rows=64, cols=128, splits=1, band=8, threads=256, fused=0, lds_bytes=73792
+                256, rows=32, cols=256, splits=1, band=8, threads=768, fused=1, lds_bytes=115712
             ),
             Tiling(
-                None, rows=64, cols=128, splits=1, band=8, threads=256, fused=0, lds_bytes=73792
+                1024, rows=64, cols=256, splits=1, band=8, threads=640, fused=1, lds_bytes=148480
+            ),
+            Tiling(
+                None, rows=64, cols=256, splits=1, band=8, threads=640, fused=0, lds_bytes=148480
+            ),
+        ],
+    ),
+    Key("sm_90", 5120, 2880, "shuffled", "bf16", "rceil", "away", bias=True): (
+        "gemm_n5120_k2880_shuffled_bf16_rceil_away_bias",
+        [
+            Tiling(4, rows=8, cols=64, splits=1, band=1, threads=640, fused=1, lds_bytes=185344),
+            Tiling(
+                16,
+                rows=16,
+                cols=192,
+                splits=4,
+                band=1,
+                threads=512,
+                fused=1,
+                lds_bytes=128000,
+                cluster=4,
+            ),
+            Tiling(
+                32,
+                rows=32,
+                cols=192,
+                splits=4,
+                band=1,
+                threads=640,
+                fused=1,
+                lds_bytes=161792,
+                cluster=4,
+            ),
+            Tiling(
+                64,
+                rows=64,
+                cols=192,
+                splits=4,
+                band=1,
+                threads=640,
+                fused=1,
+                lds_bytes=229376,
+                cluster=4,
+            ),
+            Tiling(
+                256, rows=64, cols=192, splits=1, band=4, threads=640, fused=0, lds_bytes=191488
+            ),
+            Tiling(
+                1024, rows=128, cols=192, splits=1, band=8, threads=512, fused=0, lds_bytes=193536
+            ),
+            Tiling(
+                None, rows=64, cols=256, splits=1, band=8, threads=640, fused=0, lds_bytes=222208
             ),
         ],
     ),
     Key("sm_90", 7168, 2048, "shuffled", "bf16", "even", "even", bias=False): (
         "gemm_n7168_k2048_shuffled_bf16_even_even",
         [
-            Tiling(4, rows=4, cols=64, splits=1, band=1, threads=512, fused=1, lds_bytes=8768),
-            Tiling(16, rows=16, cols=64, splits=1, band=1, threads=512, fused=1, lds_bytes=34880),
-            Tiling(32, rows=32, cols=128, splits=2, band=1, threads=512, fused=1, lds_bytes=36928),
-            Tiling(64, rows=32, cols=128, splits=1, band=2, threads=512, fused=1, lds_bytes=36928),
-            Tiling(256, rows=64, cols=128, splits=1, band=4, threads=256, fused=0, lds_bytes=73792),
+            Tiling(4, rows=8, cols=64, splits=1, band=1, threads=384, fused=1, lds_bytes=115712),
             Tiling(
-                1024, rows=64, cols=128, splits=1, band=8, threads=256, fused=0, lds_bytes=73792
+                16,
+                rows=16,
+                cols=128,
+                splits=2,
+                band=1,
+                threads=384,
+                fused=1,
+                lds_bytes=120832,
+                cluster=2,
             ),
             Tiling(
-                None, rows=64, cols=128, splits=1, band=8, threads=256, fused=0, lds_bytes=73792
+                32,
+                rows=32,
+                cols=128,
+                splits=2,
+                band=1,
+                threads=512,
+                fused=1,
+                lds_bytes=157696,
+                cluster=2,
+            ),
+            Tiling(
+                64,
+                rows=32,
+                cols=256,
+                splits=2,
+                band=2,
+                threads=768,
+                fused=1,
+                lds_bytes=190464,
+                cluster=2,
+            ),
+            Tiling(
+                256, rows=64, cols=256, splits=1, band=4, threads=640, fused=1, lds_bytes=222208
+            ),
+            Tiling(
+                1024, rows=64, cols=256, splits=1, band=8, threads=640, fused=0, lds_bytes=222208
+            ),
+            Tiling(
+                None, rows=64, cols=256, splits=1, band=8, threads=640, fused=0, lds_bytes=222208
             ),
         ],
     ),

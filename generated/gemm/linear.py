@@ -14,7 +14,7 @@ from .kernels import DIES, KERNELS, Key, Tiling
 
 _MOST_SCALE_BYTES = 2**30  # Offsets from 2^31 mean "nowhere" to the kernels.
 _MOST_BANDS = 2**16 - 1
-_COUNTER_SPACING = 32
+_THREADS_PER_COUNTER = 2  # A wave of 64 has a cache line of 32 to itself.
 
 
 def mxfp4_gemm(
@@ -99,10 +99,10 @@ def _arrange(
     down, across = -(-m // tiling.rows), -(-n // tiling.cols)
     per_band = tiling.band * across * tiling.splits
     grid = (per_band + -per_band % DIES[backend.target], -(-down // tiling.band), 1)
-    if tiling.splits == 1:
+    if tiling.splits == tiling.cluster:
         return grid, (None, None)
     shape = (down * across, tiling.splits, tiling.rows, tiling.cols)
-    counters = backend.counters(down * across * _COUNTER_SPACING)
+    counters = backend.counters(down * across * tiling.threads // _THREADS_PER_COUNTER)
     return grid, (backend.scratch(shape, torch.float32), counters)
 
 

@@ -8,6 +8,7 @@
 
 #include "sm_90/base.hpp"
 #include "sm_90/bulk.hpp"
+#include "sm_90/cluster.hpp"
 #include "sm_90/convert.hpp"
 #include "sm_90/groups.hpp"
 #include "sm_90/lanes.hpp"

@@ -10,6 +10,8 @@ from codegen.families.gemm.inputs import make_case
 from codegen.families.gemm.spec import GemmSpec
 from codegen.families.gemm.tiling import RANGES
 from codegen.families.quant.inputs import make_values
+from codegen.families.quant.reference import mxfp4_quantize_reference
+from codegen.mxfp4 import dequantize
 from tests.gemm.support import RAGGED, SHIPPED, assert_accurate, multiply, name, spec_text
 from tests.machines import running
 from tests.quant.support import bf16_of, strided
@@ -28,18 +30,17 @@ FORCED = {
     "m1024": dict(rows=16, cols=48, waves=1, slices=1, steps=4, stages=2, splits=1, fused=False),
     "large": dict(rows=256, cols=256, waves=8, slices=1, steps=2, stages=2, splits=1, fused=False),
 }
-# A lane of sm_90 holds twice as much of a tile.
-SMALLER = {
-    "m32": dict(cols=32),
-    "m64": dict(rows=8),
-    "m256": dict(waves=6),
-    "m1024": dict(waves=3),
-    "large": dict(rows=64, cols=128),
+# On sm_90 four waves multiply together, and stages are wider.
+FORCED_SM_90 = {
+    "m4": dict(rows=4, cols=64, waves=12, slices=3, steps=2, stages=1, splits=2),
+    "m16": dict(rows=8, cols=128, waves=4, slices=1, steps=2, stages=2, splits=3),
+    "m32": dict(rows=32, cols=64, waves=8, slices=2, steps=1, stages=3, splits=1),
+    "m64": dict(rows=16, cols=64, waves=4, slices=1, steps=4, stages=2, splits=4, band=3),
+    "m256": dict(rows=96, cols=128, waves=8, slices=1, steps=2, stages=2, splits=7),
+    "m1024": dict(rows=16, cols=64, waves=16, slices=4, steps=1, stages=4, splits=1, fused=False),
+    "large": dict(rows=128, cols=192, waves=12, slices=1, steps=2, stages=2, fused=False),
 }
-FORCED_BY_TARGET = {
-    "gfx950": FORCED,
-    "sm_90": {span: hints | SMALLER.get(span, {}) for span, hints in FORCED.items()},
-}
+FORCED_BY_TARGET = {"gfx950": FORCED, "sm_90": FORCED_SM_90}
 DEEP = GemmSpec(n=272, k=1792, layout="shuffled")
 
 
@@ -111,6 +112,30 @@ def test_extreme_scales_that_cancel(scale):
         layout="shuffled",
     )
     assert multiply(generated, arguments)[0].unique().tolist() == [256 * 13 / 16]
+
+
+def test_small_and_large_scales_side_by_side(generate_package):
+    """sm_90 widens weights in two ways, and changes over above a scale of 128."""
+    case = make_case(RAGGED[2], 9)
+    case.arguments["b_scale"][48:] += 3  # The reference shares this tensor.
+    assert_accurate(generate_package(spec_text(*RAGGED)), case)
+
+
+def test_activations_are_rounded_as_the_quantiser_rounds_them(generate_package):
+    """Weights of the identity give them back, for peaks of every kind and values under them."""
+    random = torch.Generator().manual_seed(0)
+    for spec in RAGGED[:2]:
+        spec = dataclasses.replace(spec, n=256, k=256, layout="plain", bias=False)
+        peaks = torch.randint(0x0800, 0x7E80, (64, 8, 1), generator=random)
+        bits = peaks - torch.randint(0x300, (64, 8, 32), generator=random)
+        bits[:32] &= ~0xF  # Many ties.
+        a = bf16_of(bits | torch.randint(2, bits.shape, generator=random) << 15).flatten(1)
+        b, b_scale = mxfp4_quantize_reference(torch.eye(256).bfloat16(), "even", "even")
+        options = dict(layout="plain", scale_rule=spec.scale_rule, ties=spec.ties)
+        package = generate_package(spec_text(spec))
+        out, _ = multiply(package, dict(a=a, b=b, b_scale=b_scale) | options)
+        expected = dequantize(*mxfp4_quantize_reference(a, spec.scale_rule, spec.ties))
+        assert torch.equal(out.double(), expected)
 
 
 @pytest.mark.parametrize("m", [5, 1030])

@@ -1,79 +1,109 @@
 """What a tiling takes on sm_90, where both operands are widened to bf16."""
 
 from ...arithmetic import ceil_div, round_up
-from .tiling import MXFP4_BYTES, TILE, Tiling
+from .tiling import MXFP4_BYTES, STEP, TILE, Tiling
 
 _HALF = TILE // 2
-_WORKING_REGISTERS = 32
+_WORKING_REGISTERS = 12
+_ALIGNMENT = 1024  # Of the tiles that the tensor cores read.
+
+# How many clusters of each size run at once. None may straddle two of the chip's eight parts, whose
+# sizes differ from card to card.
+_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 29, 5: 21, 6: 17, 7: 14, 8: 13}
 
 # Round figures for ranking tilings, in microseconds and bytes.
 _LAUNCH, _TRIP = 1.5, 0.6
-_CYCLE = 1 / 1750
-_CHIP_HBM_RATE, _UNIT_RATE = 2.8e6, 60e3
-# Cycles of one SIMD. Widening and quantising are counted for a piece in every lane.
-_WIDEN_CYCLES, _QUANTIZE_CYCLES, _MMA_CYCLES, _BARRIER_CYCLES = 26, 50, 6, 200
-_LDS_BYTES_PER_CYCLE = 128
-_WAVE_PIECES = 32 * 8  # In values.
+_CYCLE = 1 / 1980
+_CHIP_HBM_RATE, _UNIT_RATE, _CLUSTER_RATE = 2.8e6, 70e3, 40e3
+# Cycles of one SIMD: for 16 x 16 weights, for each 8 rows that they meet, and for a feeder's patch.
+_WIDEN_CYCLES, _MMA_CYCLES, _PATCH_CYCLES, _QUANTIZE_CYCLES = 16, 4, 280, 100
 
 
 class HopperTiling(Tiling):
-    WAVE_COUNTS = (4, 8, 16)
-    BYTES_IN_FLIGHT = 96 * 1024
+    SPLIT_COUNTS = tuple(_CLUSTERS)[1:]
+    BYTES_IN_FLIGHT = 192 * 1024
+    MOST_STAGES = 8
+    STAGGERS = False
 
     @staticmethod
     def heights(m: int) -> list[int]:
         """Even a few rows may be worth dividing, since each workgroup quantises its own."""
-        return [rows for rows in (4, 8, 16, 32, 64, 128) if min(m / 4, 32) <= rows <= m]
+        return [rows for rows in (8, 16, 32, 64, 128) if min(m / 4, 32) <= rows <= max(m, 8)]
+
+    @staticmethod
+    def wave_counts(m: int, rows: int) -> tuple[int, ...]:
+        return (4, 8, 12, 16)
+
+    @property
+    def cluster(self) -> int:
+        return self.splits
 
     @property
     def row_halves(self) -> int:
         return ceil_div(self.rows, _HALF)
 
     @property
-    def turns(self) -> int:
-        """A thread's loads of activations, for one chunk."""
-        return super().turns if self.fused else ceil_div(self.rows * self.chunk // 16, self.threads)
+    def patches(self) -> int:
+        """Of one chunk: eight rows of one step each."""
+        return self.row_halves * self.chunk // STEP
+
+    @property
+    def feeders(self) -> int:
+        """One for each SIMD, or two if there are the work and the registers for them."""
+        fit = self.registers <= self.target.register_budget(self.waves + 8)
+        return 8 if self.patches >= 8 and fit else 4
 
     @property
     def exchange_bytes(self) -> int:
-        return 4 * self.slices * round_up(self.rows, _HALF) * (self.cols + 4)
+        return 4 * self.slices * self.row_halves * _HALF * self.cols if self.slices > 1 else 0
+
+    @property
+    def received_bytes(self) -> int:
+        """The other splits' versions of this one's share of the sums."""
+        shares = ceil_div(self.row_halves * self.cols // TILE, self.splits)
+        return 4 * _HALF * TILE * shares * (self.splits - 1)
 
     @property
     def lds_bytes(self) -> int:
-        stages = min(self.chunks, 2) * self.rows * (2 * self.chunk + 64)
-        return max(stages, self.exchange_bytes) + 64
+        weights = self.col_tiles * (self.steps * 4 * 288 + ceil_div(self.steps, 2) * 256)
+        stage = 2 * _HALF * STEP * self.patches + self.waves * weights
+        ring = min(max(self.stages, 2), self.chunks) * stage
+        stages = round_up(max(ring, self.exchange_bytes), _ALIGNMENT) + _ALIGNMENT  # And barriers.
+        return stages + (round_up(self.received_bytes + 8, _ALIGNMENT) if self.splits > 1 else 0)
 
     @property
     def registers(self) -> int:
-        sums = 4 * self.row_halves * (self.col_tiles + 2)  # With the rows that they are fed.
-        slots = min(self.stages, self.chunks)
-        row_slots = 1 if slots == 2 and self.chunks > 2 else slots
-        weights = self.col_tiles * (10 * self.steps * slots + 12)  # Fetched, widened, addresses.
-        rows = self.turns * (4 * row_slots + 1 if self.fused else 3 * row_slots + 2)
-        merged = 4 * ceil_div(self.rows * self.cols // 4, self.threads) * self.splits
-        return max(sums + weights + rows, merged) + _WORKING_REGISTERS
+        sums = 4 * self.row_halves * self.col_tiles
+        weights = self.col_tiles * (9 * self.steps + 2) + 32  # Read, addresses, two batches.
+        return round_up(sums + weights + _WORKING_REGISTERS, 8)
+
+    def flaw(self) -> str | None:
+        if self.splits not in _CLUSTERS:
+            return f"splits form a cluster, which has at most {max(_CLUSTERS)} workgroups"
+        if self.waves % (self.slices * self.target.group_waves):
+            return "four waves multiply together, so waves / slices must be a multiple of 4"
+        return super().flaw()
 
     def cost(self) -> float:
         spec, m, simds = self.spec, self.range.planned_m, self.target.simds
-        workgroups = ceil_div(m, self.rows) * ceil_div(spec.n, self.cols) * self.splits
-        rounds = ceil_div(workgroups, self.target.compute_units)
+        parts = ceil_div(m, self.rows) * ceil_div(spec.n, self.cols)
+        rounds = ceil_div(parts, _CLUSTERS.get(self.splits, 1))
         memory = max(
             self.chunk_bytes * self.chunks / _UNIT_RATE,
             spec.n * spec.k * MXFP4_BYTES / _CHIP_HBM_RATE / rounds,
         )
 
-        per_piece = self.cols * (_WIDEN_CYCLES + self.row_halves * _MMA_CYCLES)
-        per_piece += self.rows * (_WIDEN_CYCLES + self.fused * _QUANTIZE_CYCLES)
-        idle = 1 + simds / self.waves  # Few waves leave gaps between dependent instructions.
-        issue = per_piece * self.chunk / _WAVE_PIECES / simds * idle
-        read = 2 * self.row_halves * _HALF * self.chunk * self.waves / self.slices
-        busy = max(issue, read / _LDS_BYTES_PER_CYCLE)
-        compute = self.chunks * (busy + _BARRIER_CYCLES) * _CYCLE
+        # As measured, the three kinds of work add up; few waves leave gaps besides.
+        tiles = self.cols * self.chunk / TILE**2 / simds
+        multiplying = tiles * (_WIDEN_CYCLES + self.row_halves * _MMA_CYCLES)
+        feeding = ceil_div(self.patches, simds) * (_PATCH_CYCLES + self.fused * _QUANTIZE_CYCLES)
+        busy = multiplying * (1 + 1 / self.waves) + feeding * (1 + 1.5 / self.feeders)
+        compute = self.chunks * busy * _CYCLE
         loop = max(memory, compute) + min(memory, compute) / self.chunks
 
-        ending = 2 * self.exchange_bytes / _LDS_BYTES_PER_CYCLE * _CYCLE
-        merging = 2 * _TRIP + 4 * self.rows * self.cols * self.splits / _UNIT_RATE
-        total = rounds * (_TRIP + loop + ending + (self.splits > 1) * merging)
+        ending = (self.exchange_bytes / 2 + 2 * self.rows * self.cols / self.splits) / _UNIT_RATE
+        merging = (self.splits > 1) * _TRIP + self.received_bytes / _CLUSTER_RATE
+        total = rounds * (2 * _TRIP + loop + ending + merging)
         if spec.quantizes and not self.fused:
             total += _LAUNCH + _TRIP + m * spec.k * (2 + MXFP4_BYTES) / _CHIP_HBM_RATE
         return total

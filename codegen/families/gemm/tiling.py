@@ -1,7 +1,7 @@
 """One way to run a GEMM, and what it takes. `templates/gemm/tiling.hpp.j2` has the terms."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from ...arithmetic import ceil_div, round_up
@@ -11,16 +11,18 @@ from .spec import GemmSpec
 TILE = 16
 STEP = 128
 _READ_ONCE_M = 32  # Up to here one workgroup takes all rows, so that weights are requested once.
+_SHORT_M = 64  # Up to here a launch is short enough for the waves' start and issue to count.
 _MOST_VECTOR_REGISTERS = 256
 _WORKING_REGISTERS = 40
 MXFP4_BYTES = 17 / 32
 
 # Round figures for ranking tilings, in microseconds and bytes.
-_LAUNCH, _TRIP = 2.4, 0.45
+_LAUNCH, _TRIP, _MERGE = 2.4, 0.45, 1.15
 _CYCLE = 1 / 2400
 _CHIP_HBM_RATE, _UNIT_HBM_RATE, _UNIT_L2_RATE = 6.4e6, 60e3, 110e3
 _MFMA_CYCLES, _QUANTIZE_CYCLES, _LDS_READ_CYCLES, _BARRIER_CYCLES = 16, 72, 6, 400
-_LDS_BYTES_PER_CYCLE = 80  # For a write and the read that follows.
+_LOAD_CYCLES, _START_CYCLES = 20, 0.6  # To issue a load, and for each wave of the first round.
+_LDS_BYTES_PER_CYCLE = 128  # For a write and the read that follows.
 
 
 class Range(NamedTuple):
@@ -41,13 +43,18 @@ def range_of(m: int) -> Range:
     return next(each for each in RANGES if each.most_m is None or m <= each.most_m)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Tiling:
-    """Its resources and cost are those on gfx950."""
+    """Its resources and cost are those on gfx950.
 
-    WAVE_COUNTS: ClassVar[tuple[int, ...]] = (4, 6, 7, 8)
+    It is never changed, but freezing would double the time to plan, which makes many thousands.
+    """
+
+    SPLIT_COUNTS: ClassVar[tuple[int, ...]] = (2, 4, 7, 8, 14)
     # Beyond about this, waves stall on issuing loads and compute nothing.
     BYTES_IN_FLIGHT: ClassVar[int] = 48 * 1024
+    MOST_STAGES: ClassVar[int] = 4
+    STAGGERS: ClassVar[bool] = True
 
     spec: GemmSpec
     target: Target
@@ -63,32 +70,46 @@ class Tiling:
     stagger: bool
     fused: bool
 
+    chunk: int = field(init=False, repr=False)
+    chunks: int = field(init=False, repr=False)  # Of one split.
+    row_tiles: int = field(init=False, repr=False)
+    col_tiles: int = field(init=False, repr=False)  # Of one wave.
+
+    def __post_init__(self) -> None:
+        self.chunk = self.slices * self.steps * STEP
+        self.chunks = ceil_div(self.spec.k, self.chunk * self.splits)
+        self.row_tiles = ceil_div(self.rows, TILE)
+        self.col_tiles = self.cols * self.slices // (self.waves * TILE)
+
     @staticmethod
     def heights(m: int) -> list[int]:
         """The values of `rows` worth a look."""
         tall = [rows for rows in (16, 32, 64, 128, 256) if m <= 32 * rows <= 32 * m]
         return [m] if m <= _READ_ONCE_M else tall
 
+    @staticmethod
+    def wave_counts(m: int, rows: int) -> tuple[int, ...]:
+        """Few waves start sooner, which matters only to a short launch."""
+        return (4, 2, 3, 6, 7, 8) if m <= _SHORT_M or rows <= TILE else (4, 6, 7, 8)
+
     @property
     def threads(self) -> int:
-        return self.waves * self.target.wave_lanes
+        return (self.waves + self.feeders) * self.target.wave_lanes
 
     @property
-    def chunk(self) -> int:
-        return self.slices * self.steps * STEP
+    def feeders(self) -> int:
+        """Further waves, which only prepare activations."""
+        return 0
 
     @property
-    def chunks(self) -> int:
-        return ceil_div(self.spec.k, self.chunk * self.splits)
+    def cluster(self) -> int:
+        """Workgroups that are launched to share their LDS."""
+        return 1
 
     @property
-    def row_tiles(self) -> int:
-        return ceil_div(self.rows, TILE)
-
-    @property
-    def col_tiles(self) -> int:
-        """Of one wave."""
-        return self.cols * self.slices // (self.waves * TILE)
+    def fewest_stages(self) -> int:
+        """A long multiplication needs loads beneath it."""
+        return 2 if self.row_tiles > 2 else 1
 
     @property
     def turns(self) -> int:
@@ -144,7 +165,7 @@ class Tiling:
                 f"this needs {self.lds_bytes} bytes of LDS, and {target.name} has "
                 f"{target.lds_bytes}; use fewer rows, slices or steps"
             )
-        budget = min(_MOST_VECTOR_REGISTERS, target.register_budget(self.waves))
+        budget = min(_MOST_VECTOR_REGISTERS, target.register_budget(self.waves + self.feeders))
         if self.registers > budget:
             return (
                 f"a lane would need {self.registers} registers of {budget}; "
@@ -167,19 +188,21 @@ class Tiling:
             spec.n * spec.k * MXFP4_BYTES / _CHIP_HBM_RATE / rounds,
         )
         products = self.row_tiles * self.steps
-        issue = (
-            products * self.col_tiles * _MFMA_CYCLES + self.fused * self.turns * _QUANTIZE_CYCLES
-        )
-        busy = max(
-            issue * ceil_div(self.waves, self.target.simds),
-            products * self.waves * _LDS_READ_CYCLES,
-        )
+        sharing = ceil_div(self.waves, self.target.simds)
+        quantizing = self.fused * self.turns * _QUANTIZE_CYCLES * sharing
+        multiplying = products * self.col_tiles * _MFMA_CYCLES * sharing
+        loading = (m <= _SHORT_M) * (self.turns + self.col_tiles * self.steps) * _LOAD_CYCLES
+        busy = max(quantizing + multiplying + loading, products * self.waves * _LDS_READ_CYCLES)
         compute = chunks * (busy + _BARRIER_CYCLES) * _CYCLE
-        loop = max(memory, compute) + min(memory, compute) / chunks
+        # The first chunk is quantised while its weights are on their way.
+        exposed = compute / chunks - (chunks == 1) * quantizing * _CYCLE
+        loop = max(memory, compute) + min(memory / chunks, exposed)
 
         ending = (self.slices > 1) * (_BARRIER_CYCLES + self.exchange_bytes / _LDS_BYTES_PER_CYCLE)
-        merging = 3 * _TRIP + 4 * self.rows * self.cols * self.splits / _UNIT_HBM_RATE
+        merging = _MERGE + 4 * self.rows * self.cols * self.splits / _UNIT_HBM_RATE
         total = rounds * (_TRIP + loop + ending * _CYCLE + (self.splits > 1) * merging)
+        if m <= _SHORT_M:
+            total += self.waves * workgroups / rounds * _START_CYCLES * _CYCLE
         if spec.quantizes and not self.fused:
             total += _LAUNCH + 2 * _TRIP + m * spec.k * (2 + MXFP4_BYTES) / _CHIP_HBM_RATE
         return total

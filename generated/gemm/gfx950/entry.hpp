@@ -7,9 +7,9 @@
 #include "../../quant/gfx950/mxfp4.hpp"
 #include "linear.hpp"
 
-#define WS_GEMM(Config, range, ...)                                                               \
-  WS_KERNEL((ws::gemm::Tiling{__VA_ARGS__}.waves * ws::kWaveLanes))                               \
-  WS_PLAIN_SUMS Config##_##range(                                                                 \
+#define WS_GEMM(Config, range, attributes, ...)                                                   \
+  WS_KERNEL((ws::gemm::Tiling{__VA_ARGS__}.threads()))                                            \
+  attributes WS_PLAIN_SUMS Config##_##range(                                                      \
       const ws::u8* a, const ws::u8* a_scale, const ws::u8* b, const ws::u8* b_scale,             \
       ws::u8* out, ws::u32 m, ws::u32 a_stride, ws::u32 out_stride, ws::u32 a_scale_row_stride,   \
       ws::u32 a_scale_block_stride, ws::u32 b_scale_row_stride, ws::u32 b_scale_block_stride,     \
@@ -17,5 +17,5 @@
     ws::gemm::linear<Config, ws::gemm::Tiling{__VA_ARGS__}>(                                      \
         {a, a_stride, a_scale, a_scale_row_stride, a_scale_block_stride},                         \
         {b, Config::kK / 2, b_scale, b_scale_row_stride, b_scale_block_stride}, m,                \
-        {out, out_stride, bias, partials, counters});                                             \
+        {out, out_stride, bias, {partials, counters}});                                           \
   }

@@ -11,10 +11,10 @@ struct gemm_n2112_k7168_shuffled_mxfp4 {
   static constexpr bool kQuantizes = false;
 };
 
-WS_GEMM(gemm_n2112_k7168_shuffled_mxfp4, m4, .rows=4, .cols=16, .waves=6, .slices=6, .steps=2, .stages=4, .splits=1, .band=1, .stagger=0, .fused=0)
-WS_GEMM(gemm_n2112_k7168_shuffled_mxfp4, m16, .rows=16, .cols=16, .waves=4, .slices=4, .steps=2, .stages=3, .splits=1, .band=1, .stagger=0, .fused=0)
-WS_GEMM(gemm_n2112_k7168_shuffled_mxfp4, m32, .rows=32, .cols=16, .waves=4, .slices=4, .steps=1, .stages=4, .splits=1, .band=1, .stagger=0, .fused=0)
-WS_GEMM(gemm_n2112_k7168_shuffled_mxfp4, m64, .rows=16, .cols=48, .waves=4, .slices=4, .steps=1, .stages=3, .splits=1, .band=4, .stagger=1, .fused=0)
-WS_GEMM(gemm_n2112_k7168_shuffled_mxfp4, m256, .rows=32, .cols=96, .waves=6, .slices=1, .steps=4, .stages=2, .splits=1, .band=8, .stagger=1, .fused=0)
-WS_GEMM(gemm_n2112_k7168_shuffled_mxfp4, m1024, .rows=64, .cols=144, .waves=6, .slices=2, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=0)
-WS_GEMM(gemm_n2112_k7168_shuffled_mxfp4, large, .rows=128, .cols=288, .waves=6, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=0)
+WS_GEMM(gemm_n2112_k7168_shuffled_mxfp4, m4, , .rows=4, .cols=16, .waves=3, .slices=3, .steps=4, .stages=4, .splits=1, .band=1, .stagger=0, .fused=0)
+WS_GEMM(gemm_n2112_k7168_shuffled_mxfp4, m16, , .rows=16, .cols=16, .waves=2, .slices=2, .steps=4, .stages=3, .splits=1, .band=1, .stagger=0, .fused=0)
+WS_GEMM(gemm_n2112_k7168_shuffled_mxfp4, m32, , .rows=32, .cols=48, .waves=3, .slices=1, .steps=4, .stages=3, .splits=4, .band=1, .stagger=0, .fused=0)
+WS_GEMM(gemm_n2112_k7168_shuffled_mxfp4, m64, , .rows=16, .cols=48, .waves=3, .slices=1, .steps=8, .stages=2, .splits=1, .band=4, .stagger=1, .fused=0)
+WS_GEMM(gemm_n2112_k7168_shuffled_mxfp4, m256, , .rows=32, .cols=96, .waves=6, .slices=1, .steps=4, .stages=2, .splits=1, .band=8, .stagger=1, .fused=0)
+WS_GEMM(gemm_n2112_k7168_shuffled_mxfp4, m1024, , .rows=64, .cols=144, .waves=6, .slices=2, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=0)
+WS_GEMM(gemm_n2112_k7168_shuffled_mxfp4, large, , .rows=128, .cols=288, .waves=6, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=0)

@@ -13,11 +13,11 @@ struct gemm_n3072_k1536_shuffled_bf16_even_even {
   using Quantizer = ws::quant::Quantizer<ws::quant::ScaleRule::even, ws::quant::Ties::even>;
 };
 
-WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m4, .rows=4, .cols=16, .waves=4, .slices=4, .steps=2, .stages=2, .splits=1, .band=1, .stagger=0, .fused=1)
-WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m16, .rows=16, .cols=16, .waves=4, .slices=4, .steps=1, .stages=3, .splits=1, .band=1, .stagger=0, .fused=1)
-WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m32, .rows=32, .cols=16, .waves=4, .slices=4, .steps=1, .stages=2, .splits=1, .band=1, .stagger=0, .fused=1)
-WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m64, .rows=16, .cols=64, .waves=4, .slices=1, .steps=4, .stages=2, .splits=1, .band=4, .stagger=1, .fused=1)
-WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m256, .rows=16, .cols=192, .waves=4, .slices=1, .steps=4, .stages=1, .splits=1, .band=8, .stagger=1, .fused=1)
-WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m1024, .rows=64, .cols=192, .waves=4, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=1, .fused=1)
-WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, large, .rows=128, .cols=384, .waves=8, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=1, .fused=0)
+WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m4, , .rows=4, .cols=16, .waves=3, .slices=3, .steps=4, .stages=1, .splits=1, .band=1, .stagger=0, .fused=1)
+WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m16, , .rows=16, .cols=16, .waves=3, .slices=3, .steps=4, .stages=1, .splits=1, .band=1, .stagger=0, .fused=1)
+WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m32, , .rows=32, .cols=32, .waves=4, .slices=2, .steps=1, .stages=3, .splits=1, .band=1, .stagger=0, .fused=1)
+WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m64, , .rows=16, .cols=64, .waves=4, .slices=1, .steps=4, .stages=2, .splits=1, .band=4, .stagger=1, .fused=1)
+WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m256, , .rows=16, .cols=192, .waves=3, .slices=1, .steps=4, .stages=1, .splits=1, .band=8, .stagger=1, .fused=1)
+WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m1024, , .rows=64, .cols=192, .waves=4, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=1, .fused=1)
+WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, large, , .rows=128, .cols=384, .waves=8, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=1, .fused=0)
 WS_MXFP4_QUANTIZE(gemm_n3072_k1536_shuffled_bf16_even_even_quantize, gemm_n3072_k1536_shuffled_bf16_even_even::Quantizer, shuffled)

@@ -11,10 +11,10 @@ struct gemm_n4096_k512_shuffled_mxfp4 {
   static constexpr bool kQuantizes = false;
 };
 
-WS_GEMM(gemm_n4096_k512_shuffled_mxfp4, m4, .rows=4, .cols=64, .waves=4, .slices=1, .steps=4, .stages=1, .splits=1, .band=1, .stagger=0, .fused=0)
-WS_GEMM(gemm_n4096_k512_shuffled_mxfp4, m16, .rows=16, .cols=16, .waves=4, .slices=4, .steps=1, .stages=1, .splits=1, .band=1, .stagger=0, .fused=0)
-WS_GEMM(gemm_n4096_k512_shuffled_mxfp4, m32, .rows=32, .cols=16, .waves=4, .slices=4, .steps=1, .stages=1, .splits=1, .band=1, .stagger=0, .fused=0)
-WS_GEMM(gemm_n4096_k512_shuffled_mxfp4, m64, .rows=16, .cols=64, .waves=4, .slices=1, .steps=4, .stages=1, .splits=1, .band=4, .stagger=1, .fused=0)
-WS_GEMM(gemm_n4096_k512_shuffled_mxfp4, m256, .rows=32, .cols=128, .waves=4, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=1, .fused=0)
-WS_GEMM(gemm_n4096_k512_shuffled_mxfp4, m1024, .rows=128, .cols=128, .waves=4, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=1, .fused=0)
-WS_GEMM(gemm_n4096_k512_shuffled_mxfp4, large, .rows=128, .cols=256, .waves=8, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=0)
+WS_GEMM(gemm_n4096_k512_shuffled_mxfp4, m4, , .rows=4, .cols=32, .waves=2, .slices=1, .steps=4, .stages=1, .splits=1, .band=1, .stagger=0, .fused=0)
+WS_GEMM(gemm_n4096_k512_shuffled_mxfp4, m16, , .rows=16, .cols=32, .waves=2, .slices=1, .steps=4, .stages=1, .splits=1, .band=1, .stagger=0, .fused=0)
+WS_GEMM(gemm_n4096_k512_shuffled_mxfp4, m32, , .rows=32, .cols=32, .waves=2, .slices=1, .steps=4, .stages=1, .splits=1, .band=1, .stagger=0, .fused=0)
+WS_GEMM(gemm_n4096_k512_shuffled_mxfp4, m64, , .rows=32, .cols=32, .waves=2, .slices=1, .steps=4, .stages=1, .splits=1, .band=2, .stagger=1, .fused=0)
+WS_GEMM(gemm_n4096_k512_shuffled_mxfp4, m256, , .rows=32, .cols=128, .waves=4, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=1, .fused=0)
+WS_GEMM(gemm_n4096_k512_shuffled_mxfp4, m1024, , .rows=128, .cols=128, .waves=4, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=1, .fused=0)
+WS_GEMM(gemm_n4096_k512_shuffled_mxfp4, large, , .rows=128, .cols=256, .waves=8, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=0)

@@ -13,11 +13,11 @@ struct gemm_n7168_k2048_shuffled_bf16_even_even {
   using Quantizer = ws::quant::Quantizer<ws::quant::ScaleRule::even, ws::quant::Ties::even>;
 };
 
-WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m4, .rows=4, .cols=32, .waves=4, .slices=2, .steps=2, .stages=4, .splits=1, .band=1, .stagger=0, .fused=1)
-WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m16, .rows=16, .cols=32, .waves=4, .slices=2, .steps=2, .stages=2, .splits=1, .band=1, .stagger=0, .fused=1)
-WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m32, .rows=32, .cols=32, .waves=4, .slices=2, .steps=1, .stages=3, .splits=1, .band=1, .stagger=0, .fused=1)
-WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m64, .rows=16, .cols=128, .waves=6, .slices=3, .steps=2, .stages=1, .splits=1, .band=4, .stagger=1, .fused=1)
-WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m256, .rows=32, .cols=224, .waves=7, .slices=1, .steps=4, .stages=1, .splits=1, .band=8, .stagger=1, .fused=1)
-WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m1024, .rows=64, .cols=448, .waves=7, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=1)
-WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, large, .rows=256, .cols=224, .waves=7, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=0)
+WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m4, , .rows=4, .cols=32, .waves=2, .slices=1, .steps=4, .stages=4, .splits=1, .band=1, .stagger=0, .fused=1)
+WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m16, , .rows=16, .cols=32, .waves=4, .slices=2, .steps=2, .stages=2, .splits=1, .band=1, .stagger=0, .fused=1)
+WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m32, , .rows=32, .cols=32, .waves=4, .slices=2, .steps=1, .stages=3, .splits=1, .band=1, .stagger=0, .fused=1)
+WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m64, , .rows=16, .cols=128, .waves=4, .slices=1, .steps=4, .stages=1, .splits=1, .band=4, .stagger=1, .fused=1)
+WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m256, , .rows=32, .cols=224, .waves=7, .slices=1, .steps=4, .stages=1, .splits=1, .band=8, .stagger=1, .fused=1)
+WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m1024, , .rows=64, .cols=448, .waves=7, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=1)
+WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, large, , .rows=256, .cols=224, .waves=7, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=0)
 WS_MXFP4_QUANTIZE(gemm_n7168_k2048_shuffled_bf16_even_even_quantize, gemm_n7168_k2048_shuffled_bf16_even_even::Quantizer, shuffled)

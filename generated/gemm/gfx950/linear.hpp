@@ -3,27 +3,17 @@
 // The GEMM: places a workgroup, runs its product, and writes it out.
 #pragma once
 
-#include "product.hpp"
+#include "merge.hpp"
 
 namespace ws::gemm {
 
 constexpr u32 kDies = 8;
-constexpr u32 kCounterSpacing = 32;  // A cache line each, since atomics on one line take turns.
-
-struct Operand {
-  const u8* data;
-  u32 stride;  // All strides are in bytes.
-  const u8* scales;
-  u32 scale_row_stride;
-  u32 scale_block_stride;
-};
 
 struct Output {
   u8* data;
   u32 stride;
   const bf16* bias;
-  u8* partials;   // With splits: fp32 for every workgroup,
-  u32* counters;  // and a count of arrivals for every part of the output.
+  Meeting meeting;
 };
 
 // Grid y counts bands. Along x, workgroups go to the dies in turn; renumbering them gives each die
@@ -31,12 +21,16 @@ struct Output {
 template <int kN, Tiling kTiling>
 struct Place {
   static constexpr u32 kAcross = ceil_div(kN, kTiling.cols);
-  static constexpr u32 kPerBand = kTiling.band * kAcross * kTiling.splits;
+  static constexpr u32 kPerSplit = kTiling.band * kAcross;
+  static constexpr u32 kPerBand = kPerSplit * kTiling.splits;
 
   u32 number = workgroup_x() % kDies * ceil_div(kPerBand, kDies) + workgroup_x() / kDies;
-  u32 down = workgroup_y() * kTiling.band + number % kTiling.band;
-  u32 across = number / kTiling.band % kAcross;
-  u32 split = kTiling.splits > 1 ? number / kTiling.band / kAcross : 0;
+  u32 split = kTiling.splits == 1    ? 0
+              : kSplitsAreNeighbours ? number % kTiling.splits
+                                     : number / kPerSplit;
+  u32 in_split = kSplitsAreNeighbours ? number / kTiling.splits : number - split * kPerSplit;
+  u32 down = workgroup_y() * kTiling.band + in_split % kTiling.band;
+  u32 across = in_split / kTiling.band;
 
   WS_DEVICE u32 part() const { return down * kAcross + across; }  // Of the output.
 
@@ -45,60 +39,10 @@ struct Place {
   template <u32 kChunks>
   WS_DEVICE u32 rotation() const {
     constexpr u32 kColumnStep = ceil_div(kChunks, ceil_div(kAcross, kDies));
-    const u32 by_row = number % kTiling.band * kChunks / kTiling.band;
+    const u32 by_row = in_split % kTiling.band * kChunks / kTiling.band;
     return kTiling.stagger ? (by_row + across * kColumnStep) % kChunks : 0;
   }
 };
-
-// `rows` of the workgroup's rows exist, from `first_row`.
-template <class S, class Config, bool kFused>
-WS_DEVICE auto read_activations(const Operand& a, u32 first_row, u32 rows) {
-  const Buffer data(a.data + u64(first_row) * a.stride, kNowhere);
-  const auto offset_of = [&](u32 row) { return row < rows ? row * a.stride : kNowhere; };
-  if constexpr (kFused) {
-    return Bf16Reader<S, typename Config::Quantizer>(data, offset_of);
-  } else {
-    // Where the call has quantised the activations itself, it has shuffled their scales.
-    constexpr Layout kLayout = Config::kQuantizes ? Layout::shuffled : Config::kLayout;
-    const Scales<kLayout, S::kBlocks> scales(a.scales, first_row + rows, a.scale_row_stride,
-                                             a.scale_block_stride);
-    const auto scale_row_of = [&](u32 row) { return first_row + row; };
-    return Mxfp4Reader<S, kLayout, true>(data, offset_of, scales, scale_row_of);
-  }
-}
-
-// Leaves this split's totals in `partials`. The last split to arrive adds them all up, in their own
-// order and not that of arrival, and is the only one to return true.
-template <class S>
-WS_DEVICE bool merge_splits(Totals<S>& totals, const Buffer& partials, u32* counter, u32 split,
-                            u32 rows) {
-  static WS_SHARED u32 ticket;
-  const auto offset = [&](u32 split, int turn) {
-    const u32 row = totals.row(turn), col = totals.col(turn);
-    const u32 index = (split * S::kRows + row) * S::kCols + col;
-    return totals.has(turn) && row < rows ? index * u32(sizeof(float)) : kNowhere;
-  };
-#pragma unroll
-  for (int turn = 0; turn < totals.kTurns; ++turn) {
-    partials.store<Cache::kCoherent>(offset(split, turn), totals.values[turn]);
-  }
-  if (!arrive_last(counter, S::kSplits, ticket)) return false;
-
-  f32x4 parts[Totals<S>::kTurns][S::kSplits];
-#pragma unroll
-  for (int n = 0; n < totals.kTurns * S::kSplits; ++n) {
-    const int turn = n / S::kSplits, part = n % S::kSplits;
-    parts[turn][part] = partials.load<f32x4, Cache::kCoherent>(offset(part, turn));
-  }
-  keep_order();
-#pragma unroll
-  for (int turn = 0; turn < totals.kTurns; ++turn) {
-    totals.values[turn] = parts[turn][0];
-#pragma unroll
-    for (int part = 1; part < S::kSplits; ++part) totals.values[turn] += parts[turn][part];
-  }
-  return true;
-}
 
 template <class Config, Tiling kTiling>
 WS_DEVICE void linear(const Operand& a, const Operand& b, u32 m, const Output& out) {
@@ -111,34 +55,32 @@ WS_DEVICE void linear(const Operand& a, const Operand& b, u32 m, const Output& o
 
   const Place<Config::kN, kTiling> place;
   const u32 first_row = place.down * S::kRows, first_col = place.across * S::kCols;
-  if (place.number >= place.kPerBand || first_row >= m) return;
+  if (place.kPerBand % kDies && place.number >= place.kPerBand) return;
+  if (kTiling.band > 1 && first_row >= m) return;
   const u32 rows = smaller<u32>(m - first_row, S::kRows);
   const u32 wave_col = first_col + S::first_wave_col();
 
   const Bias<S, Config> bias(out.bias, wave_col, place.split);
-  const auto activations = read_activations<S, Config, kTiling.fused>(a, first_row, rows);
+  const auto activations = read_activations<S, Config>(a, first_row, rows);
   const Weights weights(b.data, {b.scales, Config::kN, b.scale_row_stride, b.scale_block_stride},
                         Config::kN, wave_col);
   Product<S, decltype(activations), Weights> product(activations, weights, place.split,
                                                      place.template rotation<S::kChunks>());
-  if (S::kSplits > 1) {  // Now, while there is nothing to do but wait.
-    load_argument(out.partials);
-    load_argument(out.counters);
-  }
+
+  // These work out their addresses now, while there is nothing to do but wait.
+  Merge<S> merge(out.meeting, place.part(), place.split, rows);
+  const Buffer corner(out.data + u64(first_row) * out.stride + first_col * sizeof(bf16), kNowhere);
+  const Writer<S> writer{corner, out.stride, rows, Config::kN - first_col};
+
   Sums<S> sums;
   bias.start(sums);
   product.add_to(sums, stages);
 
   Totals<S> totals(sums, exchange);
   if constexpr (S::kSplits > 1) {
-    constexpr u32 kBytes = S::kSplits * S::kRows * S::kCols * sizeof(float);
-    const u64 part = place.part();
-    const Buffer partials(out.partials + part * kBytes, kBytes);
-    u32* counter = out.counters + part * kCounterSpacing;
-    if (!merge_splits(totals, partials, counter, place.split, rows)) return;
+    if (!merge.add_up(totals)) return;
   }
-  const Buffer corner(out.data + u64(first_row) * out.stride + first_col * sizeof(bf16), kNowhere);
-  write_totals(totals, corner, out.stride, rows, Config::kN - first_col);
+  writer.write(totals);
 }
 
 }  // namespace ws::gemm

@@ -136,4 +136,21 @@ class Mxfp4Reader {
   u32 scale_offsets_[kScaleTurns];
 };
 
+// `rows` of the workgroup's rows exist, from `first_row`.
+template <class S, class Config>
+WS_DEVICE auto read_activations(const Operand& a, u32 first_row, u32 rows) {
+  const Buffer data(a.data + u64(first_row) * a.stride, kNowhere);
+  if constexpr (S::kFused) {
+    const auto offset_of = [&](u32 row) { return smaller(row, rows - 1) * a.stride; };
+    return Bf16Reader<S, typename Config::Quantizer>(data, offset_of);
+  } else {
+    const auto offset_of = [&](u32 row) { return row < rows ? row * a.stride : kNowhere; };
+    constexpr Layout kLayout = kRowScaleLayout<Config>;
+    const Scales<kLayout, S::kBlocks> scales(a.scales, first_row + rows, a.scale_row_stride,
+                                             a.scale_block_stride);
+    const auto scale_row_of = [&](u32 row) { return first_row + row; };
+    return Mxfp4Reader<S, kLayout, true>(data, offset_of, scales, scale_row_of);
+  }
+}
+
 }  // namespace ws::gemm

@@ -118,25 +118,47 @@ struct Totals {
 
 // `out` starts at the workgroup's corner, from which `rows` and `cols` exist.
 template <class S>
-WS_DEVICE void write_totals(const Totals<S>& totals, const Buffer& out, u32 stride, u32 rows,
-                            u32 cols) {
+class Writer {
+  static constexpr int kTurns = Totals<S>::kTurns;
+  static constexpr bool kPairs = S::kSlices == 1 && S::kColTiles % 2 == 0;
+  static constexpr int kTurnStep = kPairs ? 2 : 1;
+  static constexpr bool kPrepares = kTurns <= 4;  // More would hold too many registers.
   // Large outputs are written through, so that they do not wait in L2 for the end of the launch.
-  constexpr Cache kCache = S::kRows * S::kCols >= 128 * 128 ? Cache::kCoherent : Cache::kKeep;
-  constexpr bool kPairs = S::kSlices == 1 && S::kColTiles % 2 == 0;
+  static constexpr Cache kCache = S::kRows * S::kCols < 128 * 128 ? Cache::kKeep : Cache::kCoherent;
+
+ public:
+  WS_DEVICE Writer(const Buffer& out, u32 stride, u32 rows, u32 cols)
+      : out_(out), stride_(stride), rows_(rows), cols_(cols) {
+    if (!kPrepares) return;
+    load_argument(out.descriptor());
 #pragma unroll
-  for (int turn = 0; turn < totals.kTurns; turn += kPairs ? 2 : 1) {
-    const u32 row = totals.row(turn);
-    const u32 col = totals.first_col(turn) + (kPairs ? paired_first_row() : 4 * lane_block());
-    const bool exists = totals.has(turn) && row < rows && col < cols;
-    const u32 offset = exists ? row * stride + col * u32(sizeof(bf16)) : kNowhere;
-    if constexpr (kPairs) {
-      const u32x4 pair =
-          pair_results(pack_bf16(totals.values[turn]), pack_bf16(totals.values[turn + 1]));
-      out.store<kCache>(offset, pair);
-    } else {
-      out.store<kCache>(offset, pack_bf16(totals.values[turn]));
+    for (int turn = 0; turn < kTurns; turn += kTurnStep) pin(prepared_[turn] = offset(turn));
+  }
+
+  WS_DEVICE void write(const Totals<S>& totals) const {
+#pragma unroll
+    for (int turn = 0; turn < kTurns; turn += kTurnStep) {
+      const u32 place = kPrepares ? prepared_[turn] : offset(turn);
+      const u32x2 first = pack_bf16(totals.values[turn]);
+      if constexpr (kPairs) {
+        out_.store<kCache>(place, pair_results(first, pack_bf16(totals.values[turn + 1])));
+      } else {
+        out_.store<kCache>(place, first);
+      }
     }
   }
-}
+
+ private:
+  WS_DEVICE u32 offset(int turn) const {
+    const u32 row = Totals<S>::row(turn);
+    const u32 col = Totals<S>::first_col(turn) + (kPairs ? paired_first_row() : 4 * lane_block());
+    const bool exists = Totals<S>::has(turn) && row < rows_ && col < cols_;
+    return exists ? row * stride_ + col * u32(sizeof(bf16)) : kNowhere;
+  }
+
+  Buffer out_;
+  u32 stride_, rows_, cols_;
+  u32 prepared_[kTurns];
+};
 
 }  // namespace ws::gemm

@@ -68,6 +68,12 @@ class WeightReader {
 
   WS_DEVICE Fetched fetch(u32 chunk) const {
     Fetched fetched;
+    fetch_part(chunk, 0, 1, fetched);
+    return fetched;
+  }
+
+  // One of `parts` about equal parts of that. The numbers must fold to constants.
+  WS_DEVICE void fetch_part(u32 chunk, int part, int parts, Fetched& fetched) const {
     const u32 first_block = chunk * S::kChunkBlocks + S::slice() * S::kSteps * kStepBlocks;
 #pragma unroll
     for (int tile = 0; tile < S::kColTiles; ++tile) {
@@ -76,6 +82,7 @@ class WeightReader {
       const u32 scale = scales_.offset(row, 0) + scales_.offset(lane_row(), lane_block());
 #pragma unroll
       for (int step = 0; step < S::kSteps; ++step) {
+        if ((tile * S::kSteps + step) * parts / (S::kColTiles * S::kSteps) != part) continue;
         const u32 block = first_block + step * kStepBlocks;
         const auto clip = [&](u32 offset) { return S::clip(block + lane_block(), offset); };
         fetched.codes[tile][step] = codes_.load<u32x4, kCache>(clip(code), code_offset(0, block));
@@ -86,7 +93,6 @@ class WeightReader {
         }
       }
     }
-    return fetched;
   }
 
  private:

@@ -12,11 +12,11 @@ struct gemm_n2112_k7168_shuffled_bf16_even_even {
   using Quantizer = ws::quant::Quantizer<ws::quant::ScaleRule::even, ws::quant::Ties::even>;
 };
 
-WS_GEMM(gemm_n2112_k7168_shuffled_bf16_even_even, m4, .rows=4, .cols=128, .waves=16, .slices=2, .steps=1, .stages=4, .splits=7, .band=1, .stagger=0, .fused=1)
-WS_GEMM(gemm_n2112_k7168_shuffled_bf16_even_even, m16, .rows=16, .cols=128, .waves=16, .slices=2, .steps=1, .stages=4, .splits=7, .band=1, .stagger=0, .fused=1)
-WS_GEMM(gemm_n2112_k7168_shuffled_bf16_even_even, m32, .rows=32, .cols=128, .waves=16, .slices=2, .steps=1, .stages=2, .splits=7, .band=1, .stagger=0, .fused=1)
-WS_GEMM(gemm_n2112_k7168_shuffled_bf16_even_even, m64, .rows=64, .cols=64, .waves=8, .slices=2, .steps=1, .stages=2, .splits=4, .band=1, .stagger=0, .fused=1)
-WS_GEMM(gemm_n2112_k7168_shuffled_bf16_even_even, m256, .rows=64, .cols=64, .waves=8, .slices=2, .steps=2, .stages=2, .splits=1, .band=4, .stagger=0, .fused=0)
-WS_GEMM(gemm_n2112_k7168_shuffled_bf16_even_even, m1024, .rows=64, .cols=64, .waves=8, .slices=2, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=0)
-WS_GEMM(gemm_n2112_k7168_shuffled_bf16_even_even, large, .rows=64, .cols=128, .waves=8, .slices=1, .steps=2, .stages=3, .splits=1, .band=8, .stagger=0, .fused=0)
+WS_GEMM(gemm_n2112_k7168_shuffled_bf16_even_even, m4, WS_CLUSTER(3), .rows=8, .cols=64, .waves=16, .slices=4, .steps=1, .stages=5, .splits=3, .band=1, .stagger=0, .fused=1, .feeders=4, .lds_bytes=157696)
+WS_GEMM(gemm_n2112_k7168_shuffled_bf16_even_even, m16, WS_CLUSTER(6), .rows=16, .cols=128, .waves=16, .slices=2, .steps=1, .stages=5, .splits=6, .band=1, .stagger=0, .fused=1, .feeders=4, .lds_bytes=162816)
+WS_GEMM(gemm_n2112_k7168_shuffled_bf16_even_even, m32, WS_CLUSTER(6), .rows=32, .cols=128, .waves=8, .slices=1, .steps=2, .stages=5, .splits=6, .band=1, .stagger=0, .fused=1, .feeders=8, .lds_bytes=201728)
+WS_GEMM(gemm_n2112_k7168_shuffled_bf16_even_even, m64, WS_CLUSTER(4), .rows=32, .cols=192, .waves=12, .slices=1, .steps=2, .stages=4, .splits=4, .band=2, .stagger=0, .fused=1, .feeders=8, .lds_bytes=208896)
+WS_GEMM(gemm_n2112_k7168_shuffled_bf16_even_even, m256, WS_CLUSTER(3), .rows=64, .cols=256, .waves=16, .slices=1, .steps=2, .stages=2, .splits=3, .band=4, .stagger=0, .fused=1, .feeders=4, .lds_bytes=193536)
+WS_GEMM(gemm_n2112_k7168_shuffled_bf16_even_even, m1024, , .rows=32, .cols=192, .waves=12, .slices=1, .steps=2, .stages=4, .splits=1, .band=8, .stagger=0, .fused=0, .feeders=8, .lds_bytes=189440)
+WS_GEMM(gemm_n2112_k7168_shuffled_bf16_even_even, large, , .rows=128, .cols=192, .waves=12, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=0, .feeders=4, .lds_bytes=193536)
 WS_MXFP4_QUANTIZE(gemm_n2112_k7168_shuffled_bf16_even_even_quantize, gemm_n2112_k7168_shuffled_bf16_even_even::Quantizer, shuffled)

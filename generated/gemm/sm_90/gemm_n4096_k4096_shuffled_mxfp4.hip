@@ -11,10 +11,10 @@ struct gemm_n4096_k4096_shuffled_mxfp4 {
   static constexpr bool kQuantizes = false;
 };
 
-WS_GEMM(gemm_n4096_k4096_shuffled_mxfp4, m4, .rows=4, .cols=32, .waves=16, .slices=8, .steps=1, .stages=4, .splits=1, .band=1, .stagger=0, .fused=0)
-WS_GEMM(gemm_n4096_k4096_shuffled_mxfp4, m16, .rows=16, .cols=32, .waves=16, .slices=8, .steps=1, .stages=3, .splits=1, .band=1, .stagger=0, .fused=0)
-WS_GEMM(gemm_n4096_k4096_shuffled_mxfp4, m32, .rows=32, .cols=64, .waves=16, .slices=4, .steps=1, .stages=2, .splits=2, .band=1, .stagger=0, .fused=0)
-WS_GEMM(gemm_n4096_k4096_shuffled_mxfp4, m64, .rows=32, .cols=64, .waves=16, .slices=4, .steps=1, .stages=2, .splits=1, .band=2, .stagger=0, .fused=0)
-WS_GEMM(gemm_n4096_k4096_shuffled_mxfp4, m256, .rows=64, .cols=128, .waves=8, .slices=1, .steps=2, .stages=3, .splits=1, .band=4, .stagger=0, .fused=0)
-WS_GEMM(gemm_n4096_k4096_shuffled_mxfp4, m1024, .rows=64, .cols=128, .waves=8, .slices=1, .steps=2, .stages=3, .splits=1, .band=8, .stagger=0, .fused=0)
-WS_GEMM(gemm_n4096_k4096_shuffled_mxfp4, large, .rows=64, .cols=128, .waves=8, .slices=1, .steps=2, .stages=3, .splits=1, .band=8, .stagger=0, .fused=0)
+WS_GEMM(gemm_n4096_k4096_shuffled_mxfp4, m4, WS_CLUSTER(2), .rows=8, .cols=64, .waves=4, .slices=1, .steps=2, .stages=8, .splits=2, .band=1, .stagger=0, .fused=0, .feeders=4, .lds_bytes=117760)
+WS_GEMM(gemm_n4096_k4096_shuffled_mxfp4, m16, WS_CLUSTER(2), .rows=16, .cols=64, .waves=8, .slices=2, .steps=1, .stages=8, .splits=2, .band=1, .stagger=0, .fused=0, .feeders=4, .lds_bytes=159744)
+WS_GEMM(gemm_n4096_k4096_shuffled_mxfp4, m32, WS_CLUSTER(2), .rows=16, .cols=128, .waves=16, .slices=2, .steps=1, .stages=7, .splits=2, .band=2, .stagger=0, .fused=0, .feeders=4, .lds_bytes=221184)
+WS_GEMM(gemm_n4096_k4096_shuffled_mxfp4, m64, WS_CLUSTER(2), .rows=32, .cols=128, .waves=16, .slices=2, .steps=1, .stages=5, .splits=2, .band=2, .stagger=0, .fused=0, .feeders=8, .lds_bytes=204800)
+WS_GEMM(gemm_n4096_k4096_shuffled_mxfp4, m256, WS_CLUSTER(2), .rows=64, .cols=256, .waves=16, .slices=1, .steps=2, .stages=2, .splits=2, .band=4, .stagger=0, .fused=0, .feeders=4, .lds_bytes=182272)
+WS_GEMM(gemm_n4096_k4096_shuffled_mxfp4, m1024, , .rows=64, .cols=256, .waves=16, .slices=1, .steps=2, .stages=3, .splits=1, .band=8, .stagger=0, .fused=0, .feeders=4, .lds_bytes=222208)
+WS_GEMM(gemm_n4096_k4096_shuffled_mxfp4, large, , .rows=64, .cols=256, .waves=16, .slices=1, .steps=2, .stages=3, .splits=1, .band=8, .stagger=0, .fused=0, .feeders=4, .lds_bytes=222208)

@@ -13,11 +13,11 @@ struct gemm_n4096_k512_shuffled_bf16_even_even {
   using Quantizer = ws::quant::Quantizer<ws::quant::ScaleRule::even, ws::quant::Ties::even>;
 };
 
-WS_GEMM(gemm_n4096_k512_shuffled_bf16_even_even, m4, .rows=4, .cols=32, .waves=8, .slices=4, .steps=1, .stages=1, .splits=1, .band=1, .stagger=0, .fused=1)
-WS_GEMM(gemm_n4096_k512_shuffled_bf16_even_even, m16, .rows=8, .cols=64, .waves=16, .slices=4, .steps=1, .stages=1, .splits=1, .band=2, .stagger=1, .fused=1)
-WS_GEMM(gemm_n4096_k512_shuffled_bf16_even_even, m32, .rows=16, .cols=64, .waves=16, .slices=4, .steps=1, .stages=1, .splits=1, .band=2, .stagger=1, .fused=1)
-WS_GEMM(gemm_n4096_k512_shuffled_bf16_even_even, m64, .rows=16, .cols=128, .waves=16, .slices=2, .steps=1, .stages=2, .splits=1, .band=4, .stagger=1, .fused=1)
-WS_GEMM(gemm_n4096_k512_shuffled_bf16_even_even, m256, .rows=64, .cols=128, .waves=8, .slices=1, .steps=2, .stages=2, .splits=1, .band=4, .stagger=1, .fused=1)
-WS_GEMM(gemm_n4096_k512_shuffled_bf16_even_even, m1024, .rows=64, .cols=128, .waves=8, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=0)
-WS_GEMM(gemm_n4096_k512_shuffled_bf16_even_even, large, .rows=64, .cols=128, .waves=8, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=0)
+WS_GEMM(gemm_n4096_k512_shuffled_bf16_even_even, m4, , .rows=8, .cols=64, .waves=8, .slices=2, .steps=2, .stages=1, .splits=1, .band=1, .stagger=0, .fused=1, .feeders=4, .lds_bytes=29696)
+WS_GEMM(gemm_n4096_k512_shuffled_bf16_even_even, m16, , .rows=8, .cols=64, .waves=8, .slices=2, .steps=2, .stages=1, .splits=1, .band=2, .stagger=0, .fused=1, .feeders=4, .lds_bytes=29696)
+WS_GEMM(gemm_n4096_k512_shuffled_bf16_even_even, m32, , .rows=16, .cols=64, .waves=4, .slices=1, .steps=2, .stages=2, .splits=1, .band=2, .stagger=0, .fused=1, .feeders=4, .lds_bytes=37888)
+WS_GEMM(gemm_n4096_k512_shuffled_bf16_even_even, m64, , .rows=16, .cols=128, .waves=8, .slices=1, .steps=2, .stages=2, .splits=1, .band=4, .stagger=0, .fused=1, .feeders=4, .lds_bytes=58368)
+WS_GEMM(gemm_n4096_k512_shuffled_bf16_even_even, m256, , .rows=32, .cols=256, .waves=16, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=1, .feeders=8, .lds_bytes=115712)
+WS_GEMM(gemm_n4096_k512_shuffled_bf16_even_even, m1024, , .rows=64, .cols=256, .waves=16, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=1, .feeders=4, .lds_bytes=148480)
+WS_GEMM(gemm_n4096_k512_shuffled_bf16_even_even, large, , .rows=64, .cols=256, .waves=16, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=0, .feeders=4, .lds_bytes=148480)
 WS_MXFP4_QUANTIZE(gemm_n4096_k512_shuffled_bf16_even_even_quantize, gemm_n4096_k512_shuffled_bf16_even_even::Quantizer, shuffled)

@@ -12,11 +12,11 @@ struct gemm_n7168_k2048_shuffled_bf16_even_even {
   using Quantizer = ws::quant::Quantizer<ws::quant::ScaleRule::even, ws::quant::Ties::even>;
 };
 
-WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m4, .rows=4, .cols=64, .waves=16, .slices=4, .steps=1, .stages=4, .splits=1, .band=1, .stagger=0, .fused=1)
-WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m16, .rows=16, .cols=64, .waves=16, .slices=4, .steps=1, .stages=3, .splits=1, .band=1, .stagger=0, .fused=1)
-WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m32, .rows=32, .cols=128, .waves=16, .slices=2, .steps=1, .stages=2, .splits=2, .band=1, .stagger=0, .fused=1)
-WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m64, .rows=32, .cols=128, .waves=16, .slices=2, .steps=1, .stages=2, .splits=1, .band=2, .stagger=0, .fused=1)
-WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m256, .rows=64, .cols=128, .waves=8, .slices=1, .steps=2, .stages=3, .splits=1, .band=4, .stagger=0, .fused=0)
-WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m1024, .rows=64, .cols=128, .waves=8, .slices=1, .steps=2, .stages=3, .splits=1, .band=8, .stagger=0, .fused=0)
-WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, large, .rows=64, .cols=128, .waves=8, .slices=1, .steps=2, .stages=3, .splits=1, .band=8, .stagger=0, .fused=0)
+WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m4, , .rows=8, .cols=64, .waves=8, .slices=2, .steps=2, .stages=4, .splits=1, .band=1, .stagger=0, .fused=1, .feeders=4, .lds_bytes=115712)
+WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m16, WS_CLUSTER(2), .rows=16, .cols=128, .waves=8, .slices=1, .steps=2, .stages=4, .splits=2, .band=1, .stagger=0, .fused=1, .feeders=4, .lds_bytes=120832)
+WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m32, WS_CLUSTER(2), .rows=32, .cols=128, .waves=8, .slices=1, .steps=2, .stages=4, .splits=2, .band=1, .stagger=0, .fused=1, .feeders=8, .lds_bytes=157696)
+WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m64, WS_CLUSTER(2), .rows=32, .cols=256, .waves=16, .slices=1, .steps=2, .stages=3, .splits=2, .band=2, .stagger=0, .fused=1, .feeders=8, .lds_bytes=190464)
+WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m256, , .rows=64, .cols=256, .waves=16, .slices=1, .steps=2, .stages=3, .splits=1, .band=4, .stagger=0, .fused=1, .feeders=4, .lds_bytes=222208)
+WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, m1024, , .rows=64, .cols=256, .waves=16, .slices=1, .steps=2, .stages=3, .splits=1, .band=8, .stagger=0, .fused=0, .feeders=4, .lds_bytes=222208)
+WS_GEMM(gemm_n7168_k2048_shuffled_bf16_even_even, large, , .rows=64, .cols=256, .waves=16, .slices=1, .steps=2, .stages=3, .splits=1, .band=8, .stagger=0, .fused=0, .feeders=4, .lds_bytes=222208)
 WS_MXFP4_QUANTIZE(gemm_n7168_k2048_shuffled_bf16_even_even_quantize, gemm_n7168_k2048_shuffled_bf16_even_even::Quantizer, shuffled)

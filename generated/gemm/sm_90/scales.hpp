@@ -7,6 +7,10 @@
 
 namespace ws::gemm {
 
+// Where the call has quantised the activations itself, it has shuffled their scales.
+template <class Config>
+constexpr Layout kRowScaleLayout = Config::kQuantizes ? Layout::shuffled : Config::kLayout;
+
 // The E8M0 scales of a matrix with kBlocks blocks in a row. They must span less than 2 GiB.
 template <Layout kLayout, int kBlocks>
 struct Scales {

@@ -82,10 +82,14 @@ class Quantizer {
     return peak < kInfinityBits ? scale : kNaNScale;
   }
 
-  // The conversion rounds ties to even. Setting the lowest bit moves a tie outwards, and is too
-  // little to move any other value onto or across one.
   static WS_DEVICE u32 encode(u32x4 values, u32 scale) {
-    return bf16_to_fp4(kTies == Ties::away ? values | 0x00010001 : values, scale);
+    return bf16_to_fp4(break_ties(values), scale);
+  }
+
+  // Conversions round ties to even. Setting the lowest bit moves a tie outwards, and is too little
+  // to move any other value onto or across one.
+  static WS_DEVICE u32x4 break_ties(u32x4 values) {
+    return kTies == Ties::away ? values | 0x00010001 : values;
   }
 
  private:

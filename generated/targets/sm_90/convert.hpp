@@ -113,10 +113,42 @@ WS_DEVICE u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
   return a;
 }
 
+// Eight bf16, in the order that `fp4_to_bf16_interleaved` gives.
+WS_DEVICE u32x4 interleave_bf16(u32x4 v) {
+  return {low_halves(v.x, v.z), high_halves(v.x, v.z), low_halves(v.y, v.w), high_halves(v.y, v.w)};
+}
+
+// The values that `bf16_to_fp4`'s codes stand for, scale included. From a power of two p on, FP4
+// counts in steps of p / 2, as bf16 does around 96 p; so adding that and taking it off rounds.
+WS_DEVICE u32x4 round_to_fp4(u32x4 values, u32 scale) {
+  constexpr u32 kOne = 0x3F803F80, kSix = 0x40C040C0, k96 = 0x42C042C0, kSigns = 0x80008000;
+  const u32 reciprocal = (2 * kUnitScale - scale) * 0x00800080, scales = e8m0_to_bf16x2(scale);
+#pragma unroll
+  for (int n = 0; n < 4; ++n) {
+    u32 pair = multiply_bf16x2(values[n], reciprocal);
+    asm("min.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(kSix));
+    const u32 power = larger_u16x2(pair & 0x7F807F80, kOne);
+    pair = multiply_add_bf16x2(power, k96 | kSigns, multiply_add_bf16x2(power, k96, pair));
+    values[n] = multiply_bf16x2(pair, scales);
+  }
+  return values;
+}
+
 // Two E8M0 bytes as a pair of bf16. The maximum makes 2^-127 of 0, and the product NaN of infinity.
 WS_DEVICE u32 e8m0_to_bf16x2(u32 low, u32 high) {
   const u32 pair = larger_u16x2((low << 7) + (high << 23), 0x00400040);
   return multiply_add_bf16x2(pair, 0, pair);
+}
+
+// Up to here, a scale times 2^126 is a bf16, and one multiplication finishes `fp4_to_tiny_bf16`.
+constexpr u32 kMostRebiasedScale = 128;
+
+// These take an E8M0 byte in each half of a word, and give a pair of bf16.
+WS_DEVICE u32 rebias_e8m0(u32 scales) { return (scales + 126 * 0x00010001) << 7; }
+
+WS_DEVICE u32 e8m0_quotients(u32 scales, u32 smaller_scales) {
+  const u32 quotients = (scales - smaller_scales + kUnitScale * 0x00010001) << 7;
+  return multiply_add_bf16x2(scales << 7, 0, quotients);  // The product makes NaN of 255.
 }
 
 // There is no instruction for this. As a function of a magnitude y, the code is the least of 2y,

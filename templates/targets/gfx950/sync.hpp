@@ -100,4 +100,17 @@ WS_DEVICE bool arrive_last(u32* counter, u32 expected, u32& ticket) {
   return uniform(ticket) == expected - 1;
 }
 
+// Counts this wave at `counter`, and tells whether it is the last of `expected`. The last one sees,
+// with kCoherent loads, what all of them stored as kCoherent before they came here, and it leaves
+// the counter zero.
+WS_DEVICE bool wave_arrives_last(u32* counter, u32 expected) {
+  finish_stores();
+  u32 ticket = 0;  // The increment wraps to zero at its bound.
+  if (lane_index() == 0) {
+    ticket = __builtin_amdgcn_atomic_inc32(counter, expected - 1, __ATOMIC_RELAXED, "agent");
+  }
+  sync_wave();
+  return uniform(ticket) == expected - 1;
+}
+
 }  // namespace ws

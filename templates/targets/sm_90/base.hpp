@@ -74,6 +74,7 @@ WS_DEVICE float fast_reciprocal(float x) {
 }
 
 WS_DEVICE u32 larger_u16x2(u32 a, u32 b) { return __vmaxu2(a, b); }
+WS_DEVICE u32 smaller_u16x2(u32 a, u32 b) { return __vminu2(a, b); }
 WS_DEVICE u32 saturating_sub_u16x2(u32 a, u32 b) { return __vsubus2(a, b); }
 WS_DEVICE u32 low_halves(u32 a, u32 b) { return __byte_perm(a, b, 0x5410); }
 WS_DEVICE u32 high_halves(u32 a, u32 b) { return __byte_perm(a, b, 0x7632); }

@@ -83,6 +83,14 @@ WS_DEVICE void copy_chunk_to_shared(void* shared, const void* global) {
                : "memory");
 }
 
+// Unless the source `exists`, it is not read. L2 fetches the 256 bytes around it.
+WS_DEVICE void copy_chunk_or_zeros(void* shared, const void* global, bool exists) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(shared)), "l"(global), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
 WS_DEVICE void copy_word_to_shared(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
                :
