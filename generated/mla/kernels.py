@@ -192,7 +192,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 128, "bf16", "bf16", 1, 512, 64, 1): Kernel(
         "mla_h128_q1_bf16_bf16_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=227152,
+        dynamic_lds_bytes=226896,
         workgroups=132,
         resident=1,
         pass_rows=32,
@@ -201,7 +201,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 128, "bf16", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h128_q1_bf16_fp8_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=153424,
+        dynamic_lds_bytes=153168,
         workgroups=132,
         resident=1,
         pass_rows=32,
@@ -210,7 +210,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 128, "fp8_e4m3", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h128_q1_fp8_fp8_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=153424,
+        dynamic_lds_bytes=153168,
         workgroups=132,
         resident=1,
         pass_rows=32,
@@ -219,7 +219,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 16, "bf16", "bf16", 1, 512, 64, 1): Kernel(
         "mla_h16_q1_bf16_bf16_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=169104,
+        dynamic_lds_bytes=168848,
         workgroups=132,
         resident=1,
         pass_rows=16,
@@ -228,7 +228,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 16, "bf16", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h16_q1_bf16_fp8_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=95376,
+        dynamic_lds_bytes=95120,
         workgroups=132,
         resident=1,
         pass_rows=16,
@@ -237,7 +237,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 16, "bf16", "mxfp4", 1, 512, 64, 1): Kernel(
         "mla_h16_q1_bf16_mxfp4_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=63120,
+        dynamic_lds_bytes=63376,
         workgroups=132,
         resident=1,
         pass_rows=16,
@@ -246,7 +246,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 16, "fp8_e4m3", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h16_q1_fp8_fp8_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=95376,
+        dynamic_lds_bytes=95120,
         workgroups=132,
         resident=1,
         pass_rows=16,
@@ -255,7 +255,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 16, "bf16", "fp8_e4m3", 1, 512, 64, 4): Kernel(
         "mla_h16_q4_bf16_fp8_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=153424,
+        dynamic_lds_bytes=153168,
         workgroups=132,
         resident=1,
         pass_rows=32,
@@ -264,7 +264,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 16, "fp8_e4m3", "fp8_e4m3", 1, 512, 64, 4): Kernel(
         "mla_h16_q4_fp8_fp8_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=153424,
+        dynamic_lds_bytes=153168,
         workgroups=132,
         resident=1,
         pass_rows=32,
@@ -273,7 +273,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 32, "bf16", "bf16", 1, 512, 64, 1): Kernel(
         "mla_h32_q1_bf16_bf16_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=227152,
+        dynamic_lds_bytes=226896,
         workgroups=132,
         resident=1,
         pass_rows=32,
@@ -282,7 +282,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 32, "bf16", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h32_q1_bf16_fp8_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=153424,
+        dynamic_lds_bytes=153168,
         workgroups=132,
         resident=1,
         pass_rows=32,
@@ -291,7 +291,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 32, "fp8_e4m3", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h32_q1_fp8_fp8_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=153424,
+        dynamic_lds_bytes=153168,
         workgroups=132,
         resident=1,
         pass_rows=32,
@@ -300,7 +300,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 64, "bf16", "bf16", 1, 512, 64, 1): Kernel(
         "mla_h64_q1_bf16_bf16_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=227152,
+        dynamic_lds_bytes=226896,
         workgroups=132,
         resident=1,
         pass_rows=32,
@@ -309,7 +309,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 64, "bf16", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h64_q1_bf16_fp8_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=153424,
+        dynamic_lds_bytes=153168,
         workgroups=132,
         resident=1,
         pass_rows=32,
@@ -318,7 +318,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 64, "fp8_e4m3", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h64_q1_fp8_fp8_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=153424,
+        dynamic_lds_bytes=153168,
         workgroups=132,
         resident=1,
         pass_rows=32,
@@ -327,7 +327,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 8, "bf16", "bf16", 1, 512, 64, 1): Kernel(
         "mla_h8_q1_bf16_bf16_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=169104,
+        dynamic_lds_bytes=168848,
         workgroups=132,
         resident=1,
         pass_rows=16,
@@ -336,7 +336,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 8, "bf16", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h8_q1_bf16_fp8_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=95376,
+        dynamic_lds_bytes=95120,
         workgroups=132,
         resident=1,
         pass_rows=16,
@@ -345,7 +345,7 @@ KERNELS: dict[Key, Kernel] = {
     Key("sm_90", 8, "fp8_e4m3", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h8_q1_fp8_fp8_d512r64_p1",
         threads=384,
-        dynamic_lds_bytes=95376,
+        dynamic_lds_bytes=95120,
         workgroups=132,
         resident=1,
         pass_rows=16,

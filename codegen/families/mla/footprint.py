@@ -62,8 +62,8 @@ def _gfx950(spec: MlaSpec, groups: int, waves: int, stages: int) -> Footprint:
 def _sm_90(spec: MlaSpec, groups: int, waves: int, stages: int) -> Footprint:
     tokens, padded_columns = SUBTILES * GROUP_ROWS, 72
     scales = spec.width // 32 if spec.kv_dtype == "mxfp4" else 0
-    padding, arrivals = 8 * 16, 16
-    stage = tokens * (spec.token_bytes + 2 * scales) + padding + arrivals
+    arrivals = 16
+    stage = tokens * (spec.token_bytes + (2 * scales + 4 if scales else 0)) + arrivals
     queries, products = 2 * spec.width + 16, 4 * 4 * padded_columns  # Bytes of one row.
     weights = 2 * padded_columns + 12
     if groups == 1 and spec.width <= 768:  # The queries move on to registers.

@@ -61,7 +61,7 @@ WS_DEVICE void attend(Workspace<S>& shared, const Opened<S>& opened, const Queri
     scorer.score(stage);
     sync_attending<S>();
 #pragma unroll
-    for (Softmax& softmax : softmaxes) softmax.weigh(shared.scores.products, shared.weights);
+    for (Softmax& softmax : softmaxes) softmax.weigh(stage, shared.scores.products, shared.weights);
     sync_attending<S>();
     sums.add(stage, shared.weights);
     shared.ring.give_back(place);

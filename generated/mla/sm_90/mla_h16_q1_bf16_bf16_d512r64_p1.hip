@@ -18,7 +18,7 @@ struct mla_h16_q1_bf16_bf16_d512r64_p1 {
   static constexpr int kSlices = 8;
   static constexpr int kStages = 2;
   static constexpr int kLeastTiles = 1;
-  static constexpr int kLdsBytes = 169104;
+  static constexpr int kLdsBytes = 168848;
   static constexpr int kPartBytes = 32896;
 };
 

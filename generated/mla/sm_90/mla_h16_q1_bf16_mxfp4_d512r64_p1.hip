@@ -16,7 +16,7 @@ struct mla_h16_q1_bf16_mxfp4_d512r64_p1 {
   static constexpr int kSlices = 8;
   static constexpr int kStages = 2;
   static constexpr int kLeastTiles = 1;
-  static constexpr int kLdsBytes = 63120;
+  static constexpr int kLdsBytes = 63376;
   static constexpr int kPartBytes = 32896;
 };
 

@@ -17,7 +17,7 @@ struct mla_h16_q1_fp8_fp8_d512r64_p1 {
   static constexpr int kSlices = 8;
   static constexpr int kStages = 2;
   static constexpr int kLeastTiles = 1;
-  static constexpr int kLdsBytes = 95376;
+  static constexpr int kLdsBytes = 95120;
   static constexpr int kPartBytes = 32896;
 };
 

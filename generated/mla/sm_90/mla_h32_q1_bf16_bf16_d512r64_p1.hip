@@ -17,7 +17,7 @@ struct mla_h32_q1_bf16_bf16_d512r64_p1 {
   static constexpr int kSlices = 8;
   static constexpr int kStages = 2;
   static constexpr int kLeastTiles = 1;
-  static constexpr int kLdsBytes = 227152;
+  static constexpr int kLdsBytes = 226896;
   static constexpr int kPartBytes = 65792;
 };
 

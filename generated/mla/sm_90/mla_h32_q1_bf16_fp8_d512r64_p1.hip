@@ -17,7 +17,7 @@ struct mla_h32_q1_bf16_fp8_d512r64_p1 {
   static constexpr int kSlices = 8;
   static constexpr int kStages = 2;
   static constexpr int kLeastTiles = 1;
-  static constexpr int kLdsBytes = 153424;
+  static constexpr int kLdsBytes = 153168;
   static constexpr int kPartBytes = 65792;
 };
 

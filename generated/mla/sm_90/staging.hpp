@@ -10,15 +10,13 @@
 
 namespace ws::mla {
 
-// A wave copies whole octets, with four lanes to a token.
+// A wave copies sixteen tokens of each tile. Lanes n and n + 16 find token n.
 template <class S, bool kPaged>
 class Source {
-  static constexpr int kRounds = kOctets / S::kFeedingWaves;
-  static constexpr int kLaneScales = ceil_div(S::kTokenScales, 4);
-  static constexpr u32 kOctetBytes = kOctetTokens * S::kTokenBytes;
+  static constexpr int kWaveTokens = kTileTokens / S::kFeedingWaves;
+  static constexpr int kLaneScales = ceil_div(S::kTokenScales, 2);
   // Further passes may find a tile in L2.
   static constexpr Cache kCache = S::kHeads > S::kPassRows ? Cache::kKeep : Cache::kReadOnce;
-  using Pages = Vector<u32, kRounds>;
 
  public:
   // For all waves, after `ring.open`. The feeding ones do not return.
@@ -32,6 +30,7 @@ class Source {
     RingPlace<S> place(0);
     do Source(cache, schedule.segment()).copy_tiles(ring, place);
     while (schedule.advance());
+    wait_for_all_copies();
     end_wave();
   }
 
@@ -40,47 +39,46 @@ class Source {
       : cache_(cache), segment_(segment) {}
 
   WS_DEVICE void copy_tiles(Ring<S>& ring, RingPlace<S>& place) const {
-    Pages pages, later = fetch_pages(0);
+    u32 page = fetch_page(0);
 #pragma unroll 1
     for (int tile = 0; tile < segment_.tiles; ++tile, place.advance()) {
-      if (kPaged && tile % 4 == 0) pages = later, later = fetch_pages(tile + 4);
-      const auto slot = [&](int round) {
-        const u32 page = kPaged ? shuffle(pages[round], 4 * lane_row() + tile % 4)
-                                : listed_page(position(tile, round));
-        return Slot<S>(cache_, page, position(tile, round), segment_.request.length);
-      };
-      copy_tile(ring, place, {slot(0), slot(1)});
+      const u32 next = fetch_page(tile + 1);
+      const Slot<S> slot(cache_, page, position(tile), segment_.request.length);
+      page = next;
+      // Rows of scales may have any stride, so they pass through registers.
+      u32 scales[larger(kLaneScales, 1)];
+      for_blocks([&](int n, u32 block) { scales[n] = slot.scales[block]; });
+
+      Stage<S>& stage = ring.claim(place);
+#pragma unroll
+      for (int token = 0; token < kWaveTokens; token += kWaveLanes / kLineChunks) {
+        copy_token(stage, slot, token + lane_index() / kLineChunks);
+      }
+      if constexpr (S::kTokenScales > 0) {
+        u32 top = 0;
+        for_blocks([&](int n, u32) { top = larger(top, scales[n]); });
+        top = reduce_strided<kWaveTokens>(top, Max{});
+        for_blocks([&](int n, u32 block) { stage.set_scale(own_token(), block, scales[n], top); });
+        if (lane_index() < kWaveTokens) stage.set_largest(own_token(), top);
+      }
+      ring.hand_over(place);
     }
   }
 
-  static WS_DEVICE void copy_tile(Ring<S>& ring, RingPlace<S> place,
-                                  const Slot<S> (&slots)[kRounds]) {
-    // Rows of scales may have any stride, so they pass through registers.
-    u32 scales[kRounds][larger(kLaneScales, 1)];
-    bool whole[kRounds];  // Whether the octet's tokens follow each other in the cache.
+  // Eight lanes take a line of LDS at a time, which is then a line of a contiguous cache too.
+  static WS_DEVICE void copy_token(Stage<S>& stage, const Slot<S>& slots, u32 own) {
+    constexpr int kGrain = smaller(S::kTokenBytes & -S::kTokenBytes, kLineBytes);
+    const u32 token = first_token() + own, start = token % kOctetTokens * S::kTokenBytes;
+    const int first = lane_index() % kLineChunks * kChunkBytes - start % kLineBytes;
+    const u8* data = shuffle(slots.data, own) + first;
+    u8* place = stage.at(token / kOctetTokens, start + first);
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      for_blocks([&](int n, u32 block) { scales[round][n] = slots[round].scales[block]; });
-      whole[round] = all_equal(u64(slots[round].data) - lane_row() * S::kTokenBytes);
+    for (int line = 0; line < S::kTokenBytes + kLineBytes - kGrain; line += kLineBytes) {
+      const bool inner = line > 0 && line + kLineBytes <= S::kTokenBytes;
+      if (inner || u32(first + line) < S::kTokenBytes) {
+        stream_chunk_to_shared<kCache>(place + line, data + line);
+      }
     }
-
-    if (place.round > 0) ring.emptied[place.stage].wait(place.round - 1);
-    Stage<S>& stage = ring.stages[place.stage];
-    Arrivals& filled = ring.filled[place.stage];
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      if (whole[round] ? lane_index() > 0 : lane_quarter() > 0) continue;
-      copy_bulk_to_shared<kCache>(stage.at(octet(round), lane_row()), slots[round].data,
-                                  whole[round] ? kOctetBytes : S::kTokenBytes, filled);
-    }
-    if constexpr (S::kTokenScales > 0) {
-      for_blocks([&](int n, u32 block) {
-        store(stage.scales[block][octet(0) / 2][lane_row()],
-              low_halves(e8m0_to_bf16x2(scales[0][n]), e8m0_to_bf16x2(scales[1][n])));
-      });
-    }
-    sync_wave();
-    if (lane_index() == 0) filled.announce(kRounds * kOctetBytes);
   }
 
   // The lane's scale blocks of its token.
@@ -88,34 +86,20 @@ class Source {
   static WS_DEVICE void for_blocks(Visit visit) {
 #pragma unroll
     for (int n = 0; n < kLaneScales; ++n) {
-      const int block = 4 * n + lane_quarter();
+      const int block = 2 * n + lane_index() / kWaveTokens;
       if (block < S::kTokenScales) visit(n, block);
     }
   }
 
-  static WS_DEVICE u32 octet(int round) {
-    return wave_index() % S::kFeedingWaves * kRounds + round;
-  }
+  static WS_DEVICE u32 first_token() { return wave_index() % S::kFeedingWaves * kWaveTokens; }
+  static WS_DEVICE u32 own_token() { return first_token() + lane_index() % kWaveTokens; }
+  WS_DEVICE u32 position(u32 tile) const { return segment_.first_token(tile) + own_token(); }
 
-  WS_DEVICE u32 position(u32 tile, int round) const {
-    return segment_.first_token(tile) + octet(round) * kOctetTokens + lane_row();
-  }
-
-  WS_DEVICE u32 listed_page(u32 position) const {
-    return segment_.request.first_page + position / S::kPageSize;
-  }
-
-  // Of four tiles, one for each of a token's lanes.
-  WS_DEVICE Pages fetch_pages(u32 first_tile) const {
-    Pages pages = 0;
-#pragma unroll
-    for (int round = 0; kPaged && round < kRounds; ++round) {
-      const u32 token = position(first_tile + lane_quarter(), round);
-      if (token < u32(segment_.request.length)) {
-        pages[round] = load_invariant(cache_.indices + listed_page(token));
-      }
-    }
-    return pages;
+  WS_DEVICE u32 fetch_page(u32 tile) const {
+    const u32 listed = segment_.request.first_page + position(tile) / S::kPageSize;
+    if constexpr (!kPaged) return listed;
+    const bool inside = position(tile) < u32(segment_.request.length);
+    return inside ? load_invariant(cache_.indices + listed) : 0;
   }
 
   const KvCache& cache_;

@@ -35,9 +35,11 @@ class RowSoftmax {
         visible_(segment.visible_tokens(row_) - segment.first_token(0) - column_token(column())) {}
 
   // Tiles must come in order.
-  WS_DEVICE void weigh(const Products<S>& products, Weights<S>& weights) {
+  WS_DEVICE void weigh(const Stage<S>& stage, const Products<S>& products, Weights<S>& weights) {
     const auto quarter = [&](int n) { return load<f32x4>(&products[n][row_][column()]); };
-    f32x4 scores = rounded_product((quarter(0) + quarter(1)) + (quarter(2) + quarter(3)), scale_);
+    const f32x4 sums = (quarter(0) + quarter(1)) + (quarter(2) + quarter(3));
+    const f32x4 token_scales = stage.token_scales(column());
+    f32x4 scores = rounded_product(sums * token_scales, scale_);
 #pragma unroll
     for (int n = 0; n < 4; ++n) scores[n] = n * kOctetTokens < visible_ ? scores[n] : -kInfinity;
     visible_ -= kTileTokens;
@@ -48,7 +50,7 @@ class RowSoftmax {
     f32x4 powers;
 #pragma unroll
     for (int n = 0; n < 4; ++n) powers[n] = fast_exp2(scores[n] - peak + kPeakExponent);
-    store(&weights.rows[row_][column()], Format<S::kCacheDtype>::pack(powers));
+    store(&weights.rows[row_][column()], Format<S::kCacheDtype>::pack(powers * token_scales));
     weights.factors[row_] = factor;  // From all lanes alike.
     mass_ = mass_ * factor + ((powers.x + powers.y) + (powers.z + powers.w));
     peak_ = peak;

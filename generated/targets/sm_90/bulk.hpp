@@ -65,17 +65,11 @@ class alignas(8) Arrivals {
 // Both addresses and the size are multiples of 16. The lanes of a wave issue theirs in turn.
 template <Cache kCache = Cache::kKeep>
 WS_DEVICE void copy_bulk_to_shared(void* shared, const void* global, u32 bytes, Arrivals& arrivals) {
-  u64 policy;
-  if constexpr (kCache == Cache::kReadOnce) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                "[%0], [%1], %2, [%3], %4;"
                :
                : "r"(shared_address(shared)), "l"(global), "r"(bytes),
-                 "r"(shared_address(&arrivals)), "l"(policy)
+                 "r"(shared_address(&arrivals)), "l"(eviction_policy<kCache>())
                : "memory");
 }
 

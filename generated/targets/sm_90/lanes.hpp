@@ -50,14 +50,14 @@ WS_DEVICE int prefix_sum(int value) {
   return value;
 }
 
-WS_DEVICE bool all_equal(u64 value) {
-  return __all_sync(kAllLanes, value == __shfl_sync(kAllLanes, value, 0));
-}
-
 WS_DEVICE u64 ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
 WS_DEVICE int count_lanes(bool condition) { return __popc(u32(ballot(condition))); }
 WS_DEVICE int count_earlier_lanes(u64 mask) { return __popc(u32(mask) & ((1u << lane_index()) - 1)); }
 WS_DEVICE u32 shuffle(u32 value, u32 lane) { return __shfl_sync(kAllLanes, value, lane); }
 WS_DEVICE int read_lane(int value, int lane) { return shuffle(value, lane); }
+
+WS_DEVICE const u8* shuffle(const u8* address, u32 lane) {
+  return reinterpret_cast<const u8*>(__shfl_sync(kAllLanes, u64(address), lane));
+}
 
 }  // namespace ws

@@ -28,6 +28,18 @@ using WordOf = typename Word<sizeof(T)>::Type;
 
 enum class Cache { kKeep, kReadOnce, kCoherent };
 
+// How asynchronous copies name that choice.
+template <Cache kCache>
+WS_DEVICE u64 eviction_policy() {
+  u64 policy;
+  if constexpr (kCache == Cache::kReadOnce) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
 // Only global memory takes a choice of cache.
 template <class T, Cache kCache = Cache::kKeep>
 WS_DEVICE T load(const void* address) {
@@ -97,6 +109,15 @@ WS_DEVICE void copy_word_to_shared(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
                :
                : "r"(shared_address(shared)), "l"(global)
+               : "memory");
+}
+
+// As `copy_chunk_to_shared`, but it fetches only what it asks for, and takes a choice of cache.
+template <Cache kCache>
+WS_DEVICE void stream_chunk_to_shared(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(shared)), "l"(global), "l"(eviction_policy<kCache>())
                : "memory");
 }
 

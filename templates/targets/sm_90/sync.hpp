@@ -45,6 +45,9 @@ WS_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
 }
 
+// Whether or not they are in a group.
+WS_DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 WS_DEVICE void keep_order() {}
 
 // Has the loads above it issued before anything below waits for one of them. ptxas moves arithmetic
