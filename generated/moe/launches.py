@@ -14,6 +14,7 @@ from .sort import SORT_THREADS, ceil_div, sort_lds_bytes, sorter_spans
 MOST_BYTES = 2**31 - 2**20  # Of activations, which the kernels reach by 31-bit offsets.
 
 _STEP_SCALES = 8
+_PART_COLUMNS = 64
 _QUANTIZER_ELEMENTS = 8 * SORT_THREADS  # For each workgroup.
 
 
@@ -54,7 +55,7 @@ class Call:
     def gate_up(self, w1: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None) -> None:
         row_bytes = self.inputs[0].shape[1] if self.stores_x else self.x_row_bytes
         rows = (self.routes, *self.inputs, row_bytes, self.tokens)
-        args = (self.gate_up_list, w1, scales, *rows, bias, *self.h)
+        args = (self.gate_up_list, w1, scales, *rows, bias, *self.h, *self._meeting())
         grid = (self.tier.gate_up.workgroups, 1, 1)
         self._run(f"gate_up_{self.tier.name}", grid, self.tier.gate_up, *args)
 
@@ -83,7 +84,16 @@ class Call:
 
     def _run(self, entry: str, grid: tuple[int, int, int], tiling: Tiling, *args: Argument) -> None:
         symbol, lds_bytes = f"{self.kernel.name}_{entry}", tiling.dynamic_lds_bytes
-        self.backend.run(Launch(self.source, symbol, grid, tiling.threads, lds_bytes, args))
+        early = entry != "prepare"  # The first cannot know what ran before it.
+        self.backend.run(Launch(self.source, symbol, grid, tiling.threads, lds_bytes, args, early))
+
+    def _meeting(self) -> tuple[torch.Tensor, ...]:
+        """Where gate_up's workgroups leave unfinished sums and count them, if they split K."""
+        parts, rows = self.tier.gate_up.parts, self.tier.gate_up.rows
+        if not parts:
+            return ()
+        sums = self.backend.scratch((parts, rows, _PART_COLUMNS), torch.float32)
+        return sums, self.backend.counters(parts)
 
     def _activations(self, rows: int, width: int) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Values and their scales."""

@@ -6,10 +6,11 @@
 // Names that both targets have mean the same on both, and are documented with gfx950's.
 #pragma once
 
+#include "sm_90/arrivals.hpp"
 #include "sm_90/base.hpp"
-#include "sm_90/bulk.hpp"
 #include "sm_90/cluster.hpp"
 #include "sm_90/convert.hpp"
+#include "sm_90/fp4.hpp"
 #include "sm_90/groups.hpp"
 #include "sm_90/lanes.hpp"
 #include "sm_90/matrix.hpp"

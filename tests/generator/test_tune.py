@@ -68,8 +68,9 @@ def test_a_faster_but_wrong_candidate_is_rejected(slow_project, monkeypatch):
     project = slow_project
     templates = shutil.copytree(render.TEMPLATES, project.root / "templates")
     schedule = templates / "mla" / "schedule.hpp.j2"
-    honest = "first_tile, tiles, first_workgroup"
-    skipping = "first_tile, S::kLeastTiles == 31 ? (tiles + 1) / 2 : tiles, first_workgroup"
+    honest = "ceil_div(length, kTileTokens)"
+    skipping = "ceil_div(S::kLeastTiles == 31 ? length / 2 : length, kTileTokens)"
+    assert honest in schedule.read_text()
     schedule.write_text(schedule.read_text().replace(honest, skipping))
     monkeypatch.setattr(render, "TEMPLATES", templates)
     project.generate()

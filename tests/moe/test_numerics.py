@@ -97,6 +97,16 @@ def test_random_shapes_in_every_tier(generate_package, machine, spec):
         assert machine.gpu or not any(launch.kernel.spills for launch in launches)
 
 
+@pytest.mark.parametrize("tokens", [3, 140])
+def test_small_and_large_scales_side_by_side(package, tokens):
+    """sm_90 widens weights in two ways, and changes over at a scale of 2."""
+    inputs = routed(RCEIL, tokens)
+    inputs["x"][:, :32] *= 2**-12
+    inputs["w1_scale"][:, 0] += 12
+    inputs["w2_scale"][::96] += 12
+    assert_accurate(package, inputs)
+
+
 def test_unusual_tilings(generate_package, machine):
     """In the medium tier, one wave goes through more blocks than it has lanes."""
     spec = variant(experts=81, top_k=3, hidden=320, intermediate=64)

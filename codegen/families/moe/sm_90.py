@@ -7,11 +7,11 @@ from typing import ClassVar
 
 from ...arithmetic import round_up
 from ...family import Objection
-from ...mxfp4 import BLOCK
 from ...targets import Target
 from .spec import MoeSpec
 from .tiling import SLICE_COLUMNS, Tiling, usual_run
 
+BLOCK = 32
 _GROUP_WAVES = 4
 _FORMATIONS = {"gate_up": ((4, 1), (1, 2)), "down": ((4, 1), (2, 1), (1, 2), (1, 1))}
 _SPAN_BLOCKS = 4
@@ -68,12 +68,17 @@ class Sm90Tiling(Tiling):
         return self.tokens
 
     @property
+    def parts(self) -> int:
+        """A team's share may end one item and begin another."""
+        return 2 * self.workgroups * self.teams * self._groups if self.stage == "gate_up" else 0
+
+    @property
     def lds_bytes(self) -> int:
         rings = self.teams * self.depth * (self._slot_bytes + _SIGNAL_BYTES)
         if self.stage == "gate_up":
-            own = self.teams * self._groups * min(self.rows, 32) * 2 * (SLICE_COLUMNS + 8)
+            own = self.teams * self._groups * (min(self.rows, 32) * 2 * (SLICE_COLUMNS + 8) + 4)
         else:
-            own = self.tokens * self._team_columns * 4
+            own = self.tokens * self._team_columns * 4 + self.teams * self.depth * self.rows * 8
         return round_up(rings + own, _TILE_ALIGNMENT)
 
     def objections(self) -> Iterator[Objection]:

@@ -54,6 +54,11 @@ class Tiling:
         raise NotImplementedError
 
     @property
+    def parts(self) -> int:
+        """The most unfinished sums, each of a block by two slices, that workgroups exchange."""
+        return 0
+
+    @property
     def threads(self) -> int:
         return self.waves * self.target.wave_lanes
 

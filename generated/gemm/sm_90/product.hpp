@@ -51,8 +51,8 @@ class Product {
     }
     static_assert(kStages <= S::kWaves + S::kFeeders);
     if (lane_index() == 0 && wave_index() < kStages) {
-      shared_memory<Stages<S>>().ready[wave_index()].open(S::kFeeders);
-      if (kRefills) shared_memory<Stages<S>>().spent[wave_index()].open(S::kWaves);
+      shared_memory<Stages<S>>().ready[wave_index()].open(S::kFeeders * kWaveLanes);
+      if (kRefills) shared_memory<Stages<S>>().spent[wave_index()].open(S::kThreads);
     }
     sync_workgroup();
     if (!feeds) {
@@ -82,7 +82,7 @@ class Product {
         patch.put(block);
       });
       show_lds_to_products();
-      arrive(stages.ready[slot(chunk)]);
+      stages.ready[slot(chunk)].arrive();
       if (kRefills && chunk > 0 && chunk + kRowsAhead < chunks()) {
         stages.spent[slot(chunk - 1)].wait(round(chunk - 1));
       }
@@ -109,7 +109,7 @@ class Product {
 
       stages.ready[slot(chunk)].wait(round(chunk));
       multiply<S>(TileDescriptor(stages.ring.rows[slot(chunk)].tiles[first_step][0]), cols, sums);
-      if (kRefills) arrive(stages.spent[slot(chunk)]);
+      if (kRefills) stages.spent[slot(chunk)].arrive();
     }
   }
 
@@ -140,11 +140,6 @@ class Product {
 
   static WS_DEVICE WeightSlot<S>& own_weights(u32 chunk) {
     return shared_memory<Stages<S>>().ring.cols[slot(chunk)][wave_index()];
-  }
-
-  static WS_DEVICE void arrive(Arrivals& arrivals) {
-    sync_wave();
-    if (lane_index() == 0) arrivals.arrive();
   }
 
   static WS_DEVICE u32 slot(u32 chunk) { return kRefills ? chunk % kStages : chunk; }

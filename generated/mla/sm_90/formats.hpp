@@ -57,10 +57,7 @@ struct Format<Dtype::mxfp4> : Bf16Products {
   static constexpr int kPairs = 4;
 
   static WS_DEVICE u32x4 keys(u32 word, u32 scales) {
-    u32x4 pairs = fp4_to_tiny_bf16(word);
-#pragma unroll
-    for (int n = 0; n < kPairs; ++n) pairs[n] = multiply_bf16x2(pairs[n], scales);
-    return pairs;
+    return multiply_bf16x2(fp4_to_tiny_bf16(word), scales);
   }
   static WS_DEVICE u32x4 values(u32 word, u32 scales) { return keys(word, scales); }
 

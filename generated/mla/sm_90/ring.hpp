@@ -78,7 +78,6 @@ struct RingPlace {
   }
 };
 
-// Every lane signals for itself, since that is all that compute-sanitizer can follow.
 template <class S>
 class Ring {
   static constexpr bool kStores = S::kTokenScales > 0;

@@ -3,8 +3,8 @@
 // The rows that a stage multiplies: x for gate_up, and its result h for the down stage.
 //
 // There is no FP4 product, so rows are widened once, where they are made. That is exact. They are
-// padded with zeros to whole spans, and a span lies in the order in which weights come to be widened:
-// its chunk 4j + n holds, of each of the four blocks, elements 8j + n and 8j + n + 4.
+// padded with zeros to whole spans, and a span lies in the order in which weights are widened: its
+// chunk 4j + n holds, of each of the four blocks, elements 8j + n and 8j + n + 4.
 #pragma once
 
 #include "tiling.hpp"

@@ -17,7 +17,8 @@ template <Tiling kTiling>
 class TokenSums {
  public:
   WS_DEVICE f32x2& at(u32 token, u32 group, u32 column) {
-    return pairs_[token][group * kSliceColumns + (column ^ token % 4 * 4)];
+    const u32 offset = sizeof(f32x2) * (group * kSliceColumns + column) ^ (32 * token & 96);
+    return *reinterpret_cast<f32x2*>(reinterpret_cast<u8*>(pairs_[token]) + offset);
   }
 
   WS_DEVICE void clear(u32 tokens) {
@@ -58,10 +59,12 @@ struct Down {
   using Slot = moe::Slot<kTiling, Config::kLayout, Config::kIntermediate>;
   using Ring = moe::Ring<kTiling, Slot>;
   using Product = moe::Product<kTiling, Slot>;
+  using Loader = moe::Loader<kTiling, Slot, kGroupColumns, kSliceColumns>;
 
   struct Shared {
     typename Ring::Shared ring;
     TokenSums<kTiling> sums;
+    Route routes[kTiling.teams][kTiling.depth][kTiling.rows];  // They come in a block's last step.
     typename Ring::Signals signals;
   };
   static_assert(sizeof(Shared) == kTiling.dynamic_lds_bytes);
@@ -70,75 +73,133 @@ struct Down {
   u32 list_stride;  // In entries, the header included.
   u32 tokens, chunk_tokens;
   Weights w2;
-  Routes routes;
+  struct {
+    const Route* first;
+    u32 count;
+  } routes;
   Intermediates<Config> h;
   bf16* out;
 
   WS_DEVICE void run() const {
     const Role<kTiling> role;
-    Shared& shared = shared_memory<Shared>();
+    const auto [blocks, bad_mask] = fetch_record(list());  // From the launch before the previous.
+    Shared& shared = held_shared_memory<Shared>();
     Ring ring(shared.ring, shared.signals, role.team);
-    const u32 column = workgroup_x() * kTiling.groups * kGroupColumns;
-    const auto [blocks, bad_mask] = load_record(list());
-    if (role.loads) {
-      Loader<kTiling, Slot, kGroupColumns, kSliceColumns> loader(ring, role.thread);
-      for_blocks(role.team, blocks, [&](const Block& block, u32) {
-        loader.load(w2, block.expert * Config::kHidden + column, h.base(), block.rows,
-                    [&](u32 row) { return h.locate(block.first_row + row); });
-      });
-      return loader.finish();
-    }
+    if (role.loads) return load_blocks(role, ring, blocks);
 
     const u32 own_tokens = smaller(chunk_tokens, tokens - first_token());
     shared.sums.clear(own_tokens);
-    wait_at_barrier(kEveryTeam, kTiling.multiplying_threads());
     Product product(ring, role.group);
-    for_blocks(role.team, blocks, [&](const Block& block, u32 index) {
-      const u32 first = block.expert * Config::kHidden + column + role.group * kGroupColumns;
-      const f32x2 bias = fetch_bias<Config, kSliceColumns>(w2, first);
-      const HeldRoutes held = fetch_routes(block);
-      typename Product::Sums sums;
-      product.multiply(block.rows, sums);
-      in_turn(role.team, index, blocks, [&] { add(block.rows, held, sums, bias, role.group); });
-    });
     wait_at_barrier(kEveryTeam, kTiling.multiplying_threads());
-    shared.sums.write(own_tokens, out + u64(first_token()) * Config::kHidden + column,
+    for (u32 index = role.team; index < blocks; index += kTiling.teams) {
+      const Block block = block_of(fetch_record(list()->entries() + index), index, kTiling.rows);
+      with_tiles<kTiling.tiles()>(block.rows, [&]<u32 kTiles>() {
+        add_block<kTiles>(role, shared, ring, product, block, index, blocks);
+      });
+    }
+    wait_for_previous_launch();  // With no blocks, nothing has yet.
+    wait_at_barrier(kEveryTeam, kTiling.multiplying_threads());
+    shared.sums.write(own_tokens, out + u64(first_token()) * Config::kHidden + first_column(),
                       Config::kHidden, bad_mask);
   }
 
  private:
   static constexpr u32 kEveryTeam = 1, kTurns = 2;  // Barriers; each team has one for its turn.
-
-  // Lane l holds the routes of a block's rows l, l + 32, ...
-  struct HeldRoutes {
-    Route routes[ceil_div(kTiling.rows, kWaveLanes)];
-  };
+  static constexpr u32 kColumns = kTiling.groups * kGroupColumns;
 
   WS_DEVICE const List* list() const { return lists + workgroup_y() * list_stride; }
   WS_DEVICE u32 first_token() const { return workgroup_y() * chunk_tokens; }
+  static WS_DEVICE u32 first_column() { return workgroup_x() * kColumns; }
 
-  // Each entry is fetched a block early, and the first without waiting for the list's length.
-  template <class Visit>
-  WS_DEVICE void for_blocks(u32 team, u32 blocks, Visit visit) const {
-    const auto fetch = [&](u32 index) {
-      return load_record(list()->entries() + smaller(index, list_stride - 2));
+  static WS_DEVICE u32 first_weights(u32 expert) {
+    return expert * Config::kHidden + first_column();
+  }
+
+  // Past the list's end it is garbage.
+  WS_DEVICE Entry entry(u32 index) const {
+    return fetch_record(list()->entries() + smaller(index, list_stride - 2));
+  }
+
+  // A block's weights start for L2 a block early, so its entry is fetched two blocks early. The
+  // first need not wait for gate_up.
+  WS_DEVICE void load_blocks(const Role<kTiling>& role, Ring& ring, u32 blocks) const {
+    Loader loader(ring, role.thread);
+    const auto prefetch = [&](u32 index, const Entry& its) {
+      if (index < blocks) loader.prefetch(w2, first_weights(its.expert), kColumns);
     };
-    Entry next = fetch(team);
-    for (u32 index = team; index < blocks; index += kTiling.teams) {
-      const Block block = next.block(index - next.first_block, kTiling.rows);
-      next = fetch(index + kTiling.teams);
-      visit(block, index);
+    Entry present = entry(role.team), next = entry(role.team + kTiling.teams);
+    prefetch(role.team, present);
+    wait_for_previous_launch();
+    for (u32 index = role.team; index < blocks; index += kTiling.teams) {
+      const Block block = block_of(present, index, kTiling.rows);
+      present = next, next = entry(index + 2 * kTiling.teams);
+      const int rows = held(block.rows - loader.row(0));
+      const u8* values = h.base() + h.locate(block.first_row + loader.row(0));
+      loader.load(
+          w2, first_weights(block.expert), {0, Slot::kSteps}, values,
+          [&](u32 turn) { return int(turn * Loader::kTurnRows) < rows; },
+          [&](u32 turn) { return h.locate(turn * Loader::kTurnRows); },
+          [&](u32 step) {
+            if (step == 0) prefetch(index + kTiling.teams, present);
+            if (step + 1 == Slot::kSteps) copy_routes(role, block, ring.filling());
+          });
+    }
+    wait_for_all_copies();  // A wave may not end with any in flight.
+  }
+
+  WS_DEVICE void copy_routes(const Role<kTiling>& role, const Block& block, u32 slot) const {
+    u32* own = reinterpret_cast<u32*>(shared_memory<Shared>().routes[role.team][slot]);
+    const u32* words = reinterpret_cast<const u32*>(routes.first + block.first_row);
+#pragma unroll
+    for (u32 first = 0; first < 2 * kTiling.rows; first += kTiling.team_loaders()) {
+      const u32 i = first + role.thread;
+      if (i < 2 * block.rows) copy_word_to_shared(own + i, words + i);
     }
   }
 
-  WS_DEVICE HeldRoutes fetch_routes(const Block& block) const {
-    HeldRoutes held;
+  template <u32 kTiles>
+  WS_DEVICE void add_block(const Role<kTiling>& role, Shared& shared, Ring& ring, Product& product,
+                           const Block& block, u32 index, u32 blocks) const {
+    const u32 first = first_weights(block.expert) + role.group * kGroupColumns;
+    const f32x2 bias = fetch_bias<Config, kSliceColumns>(w2, first);
+    f32x4 sums[kTiles];
+    product.template multiply<kTiles>({0, Slot::kSteps}, sums);
+
+    // All that can be is done before the team's turn, for which the others may be waiting.
+    const Route* own = shared.routes[role.team][ring.held()] + 2 * lane_quarter();
+    f32x2* totals[2 * kTiles];
+    float weights[2 * kTiles];
+    bool exists[2 * kTiles];
 #pragma unroll
-    for (u32 first = 0; first < kTiling.rows; first += kWaveLanes) {
-      const u32 row = first + lane_index();
-      held.routes[first / kWaveLanes] = routes.fetch(block.first_row + row, row < block.rows);
+    for (u32 i = 0; i < 2 * kTiles; ++i) {
+      const u32x4 two = load<u32x4>(own + i / 2 * kTileRows);
+      const u32 token = two[i % 2 * 2] - 1 - first_token();
+      const u32 row = i / 2 * kTileRows + 2 * lane_quarter() + i % 2;
+      exists[i] = token < kTiling.chunk_tokens && (i / 2 + 1 < kTiles || row < block.rows);
+      totals[i] = &shared.sums.at(token, role.group, slice_row());
+      weights[i] = bit_cast<float>(two[i % 2 * 2 + 1]);
     }
-    return held;
+    ring.release();
+
+    // A block's tokens all differ, so several totals can be read before the first is written.
+    in_turn(role.team, index, blocks, [&] {
+      constexpr u32 kAtOnce = 6;
+#pragma unroll
+      for (u32 begin = 0; begin < 2 * kTiles; begin += kAtOnce) {
+        f32x2 updated[kAtOnce];
+#pragma unroll
+        for (u32 i = begin; i < smaller(begin + kAtOnce, 2 * kTiles); ++i) {
+          f32x2 product = {sums[i / 2][i % 2], sums[i / 2][2 + i % 2]};
+          if constexpr (Config::kBias) product += bias;
+          updated[i - begin] = exists[i] ? load<f32x2>(totals[i]) : 0;
+          updated[i - begin] += weights[i] * product;
+        }
+#pragma unroll
+        for (u32 i = begin; i < smaller(begin + kAtOnce, 2 * kTiles); ++i) {
+          if (exists[i]) store(totals[i], updated[i - begin]);
+        }
+      }
+    });
   }
 
   // Runs `action` for block `index` after the team before has run it for the block before.
@@ -152,36 +213,6 @@ struct Down {
       if (index > 0) wait_at_barrier(kTurns + team, kTwoTeams);
       action();
       if (index + 1 < blocks) pass_barrier(kTurns + (team + 1) % kTiling.teams, kTwoTeams);
-    }
-  }
-
-  // A block's tokens all differ, so several sums can be read before the first is written.
-  WS_DEVICE void add(u32 rows, const HeldRoutes& held, const typename Product::Sums& sums,
-                     f32x2 bias, u32 group) const {
-    constexpr u32 kTiles = smaller(2u, kTiling.tiles());
-    TokenSums<kTiling>& totals = shared_memory<Shared>().sums;
-#pragma unroll
-    for (u32 first = 0; first < kTiling.tiles(); first += kTiles) {
-      if (first * kTileRows >= rows) return;
-      const Route own = held.routes[first * kTileRows / kWaveLanes];
-      u32 tokens[2 * kTiles];
-      f32x2 updated[2 * kTiles];
-#pragma unroll
-      for (u32 i = 0; i < 2 * kTiles; ++i) {
-        const u32 tile = smaller(first + i / 2, kTiling.tiles() - 1);
-        const u32 lane = tile * kTileRows % kWaveLanes + 2 * lane_quarter() + i % 2;
-        const float weight = bit_cast<float>(shuffle(bit_cast<u32>(own.weight), lane));
-        tokens[i] = shuffle(own.token_plus_one, lane) - 1 - first_token();
-        f32x2 product = {sums[tile][i % 2], sums[tile][2 + i % 2]};
-        if constexpr (Config::kBias) product += bias;
-        const bool exists = tokens[i] < kTiling.chunk_tokens;
-        updated[i] = exists ? load<f32x2>(&totals.at(tokens[i], group, slice_row())) : 0;
-        updated[i] += weight * product;
-      }
-#pragma unroll
-      for (u32 i = 0; i < 2 * kTiles; ++i) {
-        if (tokens[i] < kTiling.chunk_tokens) store(&totals.at(tokens[i], group, slice_row()), updated[i]);
-      }
     }
   }
 };

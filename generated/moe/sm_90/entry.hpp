@@ -28,11 +28,11 @@
   Config##_gate_up_##tier(const ws::moe::List* list, const ws::u8* w1, const ws::u8* w1_scales,    \
                           const ws::moe::Route* routes, const ws::u8* x, const ws::u8* x_scales,   \
                           ws::u32 x_row_bytes, ws::u32 tokens, const float* bias, ws::u8* h,       \
-                          ws::u8* h_scales) {                                                      \
+                          ws::u8* h_scales, ws::f32x4* partial_sums, ws::u32* counters) {          \
     const ws::u32 rows = tokens * Config::kTopK;                                                   \
     ws::moe::GateUp<Config, ws::moe::Tiling{__VA_ARGS__}>{                                         \
         list, {w1, w1_scales, bias}, {routes, rows}, {x, x_scales, tokens, x_row_bytes},           \
-        {h, h_scales, rows}}.run();                                                                \
+        {h, h_scales, rows}, partial_sums, counters}.run();                                        \
   }
 
 #define WS_MOE_DOWN(Config, tier, ...)                                                             \

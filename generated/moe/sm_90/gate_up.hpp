@@ -7,6 +7,7 @@
 
 #include "activations.hpp"
 #include "loader.hpp"
+#include "pieces.hpp"
 #include "product.hpp"
 #include "swiglu.hpp"
 
@@ -22,6 +23,7 @@ struct GateUp {
   using Slot = moe::Slot<kTiling, Config::kLayout, Config::kHidden>;
   using Ring = moe::Ring<kTiling, Slot>;
   using Product = moe::Product<kTiling, Slot>;
+  using Sums = f32x4[kTiling.tiles()];
   // Where a group's lanes trade columns of h for rows. The padding spreads rows over the banks.
   using Exchange = bf16[kRowsAtOnce][kSliceColumns + 8];
 
@@ -29,6 +31,7 @@ struct GateUp {
     typename Ring::Shared ring;
     Exchange exchanges[kTiling.teams * kTiling.groups];
     typename Ring::Signals signals;
+    u32 tickets[kTiling.teams * kTiling.groups];
   };
   static_assert(sizeof(Shared) == kTiling.dynamic_lds_bytes);
 
@@ -37,56 +40,110 @@ struct GateUp {
   Routes routes;
   Inputs<Config> x;
   Intermediates<Config> h;
+  f32x4* partial_sums;  // [place][group][tile][thread]
+  u32* counters;        // [an item's first place][group]
 
   WS_DEVICE void run() const {
     const Role<kTiling> role;
-    Shared& shared = shared_memory<Shared>();
+    Shared& shared = held_shared_memory<Shared>();
     Ring ring(shared.ring, shared.signals, role.team);
+    wait_for_previous_launch();
+    allow_next_launch();
+    Pieces pieces(fetch_record(list).blocks * kBlockItems,
+                  role.team * Config::kWorkgroups + workgroup_x());
     if (role.loads) {
-      Loader<kTiling, Slot, kSliceColumns, kColumns> loader(ring, role.thread);
-      for_items(role.team, [&](const Block& block, u32 column) {
-        loader.load(w1, block.expert * 2 * kColumns + column, x.base(), block.rows, [&](u32 row) {
-          const u32 token_plus_one = routes.fetch<u32>(block.first_row + row, true);
-          return token_plus_one > 0 ? x.locate(token_plus_one - 1) : kNowhere;
-        });
-      });
-      loader.finish();
+      Loader loader(ring, role.thread);
+      for (Piece piece{}; pieces.next(piece);) load_piece(loader, piece);
+      wait_for_all_copies();  // A wave may not end with any in flight.
     } else {
       Product product(ring, role.group);
-      for_items(role.team, [&](const Block& block, u32 column) {
-        column += role.group * kSliceColumns;
-        const f32x2 bias = fetch_bias<Config, kColumns>(w1, block.expert * 2 * kColumns + column);
-        typename Product::Sums sums;
-        product.multiply(block.rows, sums);
-        write(block, column, sums, bias, role.team * kTiling.groups + role.group);
-      });
+      for (Piece piece{}; pieces.next(piece);) {
+        multiply_piece(role, ring, product, piece);
+        sync_wave();
+      }
     }
   }
 
  private:
-  // Items are dealt to the workgroups in turn, so those that share operands run at the same time.
-  // Where the last round would leave teams idle, its items are cut into parts by rows.
-  template <class Visit>
-  WS_DEVICE void for_items(u32 team, Visit visit) const {
-    constexpr u32 kTeams = kTiling.teams * Config::kWorkgroups, kLeastPart = 32;
-    const u32 items = load_record(list).blocks * kBlockItems, own = team * Config::kWorkgroups + workgroup_x();
-    for (u32 first = 0; first < items; first += kTeams) {
-      const u32 count = smaller(items - first, kTeams);
-      const u32 parts = kTiling.rows > kLeastPart ? kTeams / count : 1, part = own / count;
-      if (part >= parts) return;
-      const u32 item = first + own % count, index = item / kBlockItems;
-      const Entry entry = load_record(list->entries() + index);
-      const Block block = entry.block(index - entry.first_block, kTiling.rows);
-      const u32 size = larger(ceil_div(block.rows, 16 * parts) * 16, kLeastPart), skipped = part * size;
-      if (skipped >= block.rows) return;
-      visit(Block{block.expert, block.first_row + skipped, smaller(size, block.rows - skipped)},
-            item % kBlockItems * kItemColumns);
+  using Pieces = moe::Pieces<kTiling.teams * Config::kWorkgroups, Slot::kSteps>;
+  using Loader = moe::Loader<kTiling, Slot, kSliceColumns, kColumns>;
+
+  WS_DEVICE Block block_of(const Piece& piece) const {
+    const u32 index = piece.item / kBlockItems;
+    return moe::block_of(fetch_record(list->entries() + index), index, kTiling.rows);
+  }
+
+  static WS_DEVICE u32 column_of(const Piece& piece) {
+    return piece.item % kBlockItems * kItemColumns;
+  }
+
+  WS_DEVICE void load_piece(Loader& loader, const Piece& piece) const {
+    const Block block = block_of(piece);
+    u32 places[Loader::kTurns];
+#pragma unroll
+    for (u32 turn = 0; turn < Loader::kTurns; ++turn) {
+      const u32 row = loader.row(turn);
+      const u32 token_plus_one = routes.fetch<u32>(block.first_row + row, row < block.rows);
+      places[turn] = held(token_plus_one > 0 ? x.locate(token_plus_one - 1) : kNowhere);
     }
+    loader.load(
+        w1, block.expert * 2 * kColumns + column_of(piece), piece.steps, x.base(),
+        [&](u32 turn) { return places[turn] != kNowhere; },
+        [&](u32 turn) { return places[turn]; }, [](u32) {});
+  }
+
+  WS_DEVICE void multiply_piece(const Role<kTiling>& role, Ring& ring, Product& product,
+                                const Piece& piece) const {
+    const Block block = block_of(piece);
+    const u32 column = column_of(piece) + role.group * kSliceColumns;
+    const f32x2 bias = fetch_bias<Config, kColumns>(w1, block.expert * 2 * kColumns + column);
+    Sums sums;
+    with_tiles<kTiling.tiles()>(block.rows, [&]<u32 kTiles>() {
+      product.template multiply<kTiles>(piece.steps, sums);
+    });
+    ring.release();
+    if (piece.places > 1 && !merge(role, piece, block.rows, sums)) return;
+    write(block, column, sums, bias, role.team * kTiling.groups + role.group);
+  }
+
+  // True if this piece was the last to end. `sums` then holds the item's, added in a fixed order.
+  WS_DEVICE bool merge(const Role<kTiling>& role, const Piece& piece, u32 rows, Sums& sums) const {
+    const auto part = [&](u32 place) {
+      constexpr u32 kPartSums = kTiling.tiles() * kGroupThreads;
+      return partial_sums + ((place * kTiling.groups + role.group) * kPartSums + role.thread);
+    };
+#pragma unroll
+    for (u32 tile = 0; tile < kTiling.tiles(); ++tile) {
+      if (tile * kTileRows < rows) store(part(piece.place) + tile * kGroupThreads, sums[tile]);
+    }
+
+    const u32 group = role.team * kTiling.groups + role.group;
+    u32& ticket = shared_memory<Shared>().tickets[group];
+    wait_at_barrier(1 + group, kGroupThreads);
+    u32* counter = counters + piece.first_place * kTiling.groups + role.group;
+    if (role.thread == 0) ticket = take_ticket(counter, piece.places);
+    wait_at_barrier(1 + group, kGroupThreads);
+    if (read_lane(ticket, 0) + 1 < piece.places) return false;
+
+#pragma unroll
+    for (f32x4& tile : sums) tile = 0;
+    constexpr u32 kAtOnce = larger(8 / kTiling.tiles(), 1u);
+#pragma unroll 1
+    for (u32 first = 0; first < piece.places; first += kAtOnce) {
+#pragma unroll
+      for (u32 i = 0; i < kAtOnce * kTiling.tiles(); ++i) {
+        const u32 place = first + i / kTiling.tiles(), tile = i % kTiling.tiles();
+        const bool exists = place < piece.places && tile * kTileRows < rows;
+        const f32x4* address = part(piece.first_place + place) + tile * kGroupThreads;
+        sums[tile] += exists ? load<f32x4, Cache::kCoherent>(address) : 0;
+      }
+    }
+    return true;
   }
 
   // A slice of h is one MXFP4 block wide.
-  WS_DEVICE void write(const Block& block, u32 column, const typename Product::Sums& sums,
-                       f32x2 bias, u32 group) const {
+  WS_DEVICE void write(const Block& block, u32 column, const Sums& sums, f32x2 bias,
+                       u32 group) const {
     Exchange& exchange = shared_memory<Shared>().exchanges[group];
 #pragma unroll
     for (u32 first = 0; first < kTiling.rows; first += kRowsAtOnce) {

@@ -20,8 +20,8 @@ struct moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias {
 
 WS_MOE_PREPARE(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias)
 WS_MOE_GATE_UP(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, small, .rows = 8, .teams = 4, .groups = 1, .spans = 2, .depth = 4, .chunk_tokens = 32, .dynamic_lds_bytes = 216064)
-WS_MOE_DOWN(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, small, .rows = 8, .teams = 4, .groups = 1, .spans = 2, .depth = 4, .chunk_tokens = 32, .dynamic_lds_bytes = 222208)
+WS_MOE_DOWN(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, small, .rows = 8, .teams = 4, .groups = 1, .spans = 2, .depth = 4, .chunk_tokens = 32, .dynamic_lds_bytes = 223232)
 WS_MOE_GATE_UP(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, medium, .rows = 8, .teams = 4, .groups = 1, .spans = 2, .depth = 4, .chunk_tokens = 128, .dynamic_lds_bytes = 216064)
 WS_MOE_DOWN(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, medium, .rows = 8, .teams = 4, .groups = 1, .spans = 2, .depth = 3, .chunk_tokens = 128, .dynamic_lds_bytes = 193536)
 WS_MOE_GATE_UP(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, large, .rows = 24, .teams = 4, .groups = 1, .spans = 1, .depth = 4, .chunk_tokens = 512, .dynamic_lds_bytes = 188416)
-WS_MOE_DOWN(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, large, .rows = 16, .teams = 4, .groups = 1, .spans = 1, .depth = 4, .chunk_tokens = 256, .dynamic_lds_bytes = 214016)
+WS_MOE_DOWN(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, large, .rows = 16, .teams = 4, .groups = 1, .spans = 1, .depth = 4, .chunk_tokens = 256, .dynamic_lds_bytes = 216064)

@@ -20,8 +20,8 @@ struct moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu {
 
 WS_MOE_PREPARE(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu)
 WS_MOE_GATE_UP(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, small, .rows = 8, .teams = 4, .groups = 1, .spans = 2, .depth = 4, .chunk_tokens = 32, .dynamic_lds_bytes = 216064)
-WS_MOE_DOWN(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, small, .rows = 8, .teams = 4, .groups = 1, .spans = 2, .depth = 4, .chunk_tokens = 32, .dynamic_lds_bytes = 222208)
+WS_MOE_DOWN(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, small, .rows = 8, .teams = 4, .groups = 1, .spans = 2, .depth = 4, .chunk_tokens = 32, .dynamic_lds_bytes = 223232)
 WS_MOE_GATE_UP(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, medium, .rows = 16, .teams = 4, .groups = 1, .spans = 2, .depth = 3, .chunk_tokens = 128, .dynamic_lds_bytes = 215040)
-WS_MOE_DOWN(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, medium, .rows = 16, .teams = 4, .groups = 1, .spans = 1, .depth = 5, .chunk_tokens = 128, .dynamic_lds_bytes = 218112)
+WS_MOE_DOWN(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, medium, .rows = 16, .teams = 4, .groups = 1, .spans = 1, .depth = 5, .chunk_tokens = 128, .dynamic_lds_bytes = 220160)
 WS_MOE_GATE_UP(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, large, .rows = 32, .teams = 4, .groups = 1, .spans = 1, .depth = 4, .chunk_tokens = 512, .dynamic_lds_bytes = 224256)
-WS_MOE_DOWN(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, large, .rows = 16, .teams = 4, .groups = 1, .spans = 1, .depth = 4, .chunk_tokens = 256, .dynamic_lds_bytes = 214016)
+WS_MOE_DOWN(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, large, .rows = 16, .teams = 4, .groups = 1, .spans = 1, .depth = 4, .chunk_tokens = 256, .dynamic_lds_bytes = 216064)

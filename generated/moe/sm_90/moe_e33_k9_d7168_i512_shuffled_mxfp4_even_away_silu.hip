@@ -20,8 +20,8 @@ struct moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu {
 
 WS_MOE_PREPARE(moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu)
 WS_MOE_GATE_UP(moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu, small, .rows = 16, .teams = 4, .groups = 1, .spans = 2, .depth = 3, .chunk_tokens = 32, .dynamic_lds_bytes = 215040)
-WS_MOE_DOWN(moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu, small, .rows = 16, .teams = 4, .groups = 1, .spans = 2, .depth = 3, .chunk_tokens = 32, .dynamic_lds_bytes = 218112)
+WS_MOE_DOWN(moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu, small, .rows = 16, .teams = 4, .groups = 1, .spans = 2, .depth = 3, .chunk_tokens = 32, .dynamic_lds_bytes = 219136)
 WS_MOE_GATE_UP(moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu, medium, .rows = 48, .teams = 4, .groups = 1, .spans = 1, .depth = 3, .chunk_tokens = 128, .dynamic_lds_bytes = 220160)
-WS_MOE_DOWN(moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu, medium, .rows = 48, .teams = 2, .groups = 1, .spans = 1, .depth = 5, .chunk_tokens = 128, .dynamic_lds_bytes = 207872)
+WS_MOE_DOWN(moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu, medium, .rows = 48, .teams = 2, .groups = 1, .spans = 1, .depth = 5, .chunk_tokens = 128, .dynamic_lds_bytes = 210944)
 WS_MOE_GATE_UP(moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu, large, .rows = 160, .teams = 1, .groups = 2, .spans = 1, .depth = 4, .chunk_tokens = 512, .dynamic_lds_bytes = 210944)
-WS_MOE_DOWN(moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu, large, .rows = 88, .teams = 2, .groups = 1, .spans = 1, .depth = 3, .chunk_tokens = 256, .dynamic_lds_bytes = 232448)
+WS_MOE_DOWN(moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu, large, .rows = 88, .teams = 1, .groups = 2, .spans = 1, .depth = 3, .chunk_tokens = 256, .dynamic_lds_bytes = 232448)

@@ -20,8 +20,8 @@ struct moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu {
 
 WS_MOE_PREPARE(moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu)
 WS_MOE_GATE_UP(moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu, small, .rows = 8, .teams = 4, .groups = 1, .spans = 2, .depth = 4, .chunk_tokens = 32, .dynamic_lds_bytes = 216064)
-WS_MOE_DOWN(moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu, small, .rows = 8, .teams = 4, .groups = 1, .spans = 2, .depth = 4, .chunk_tokens = 32, .dynamic_lds_bytes = 222208)
+WS_MOE_DOWN(moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu, small, .rows = 8, .teams = 4, .groups = 1, .spans = 2, .depth = 4, .chunk_tokens = 32, .dynamic_lds_bytes = 223232)
 WS_MOE_GATE_UP(moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu, medium, .rows = 24, .teams = 4, .groups = 1, .spans = 1, .depth = 4, .chunk_tokens = 128, .dynamic_lds_bytes = 188416)
-WS_MOE_DOWN(moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu, medium, .rows = 24, .teams = 4, .groups = 1, .spans = 1, .depth = 4, .chunk_tokens = 128, .dynamic_lds_bytes = 214016)
+WS_MOE_DOWN(moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu, medium, .rows = 24, .teams = 4, .groups = 1, .spans = 1, .depth = 4, .chunk_tokens = 128, .dynamic_lds_bytes = 217088)
 WS_MOE_GATE_UP(moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu, large, .rows = 72, .teams = 1, .groups = 2, .spans = 2, .depth = 4, .chunk_tokens = 512, .dynamic_lds_bytes = 227328)
-WS_MOE_DOWN(moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu, large, .rows = 40, .teams = 2, .groups = 1, .spans = 1, .depth = 5, .chunk_tokens = 256, .dynamic_lds_bytes = 220160)
+WS_MOE_DOWN(moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu, large, .rows = 40, .teams = 2, .groups = 1, .spans = 1, .depth = 5, .chunk_tokens = 256, .dynamic_lds_bytes = 223232)

@@ -20,8 +20,8 @@ struct moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu {
 
 WS_MOE_PREPARE(moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu)
 WS_MOE_GATE_UP(moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu, small, .rows = 24, .teams = 4, .groups = 1, .spans = 1, .depth = 4, .chunk_tokens = 32, .dynamic_lds_bytes = 188416)
-WS_MOE_DOWN(moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu, small, .rows = 24, .teams = 4, .groups = 1, .spans = 1, .depth = 4, .chunk_tokens = 32, .dynamic_lds_bytes = 189440)
+WS_MOE_DOWN(moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu, small, .rows = 24, .teams = 4, .groups = 1, .spans = 1, .depth = 4, .chunk_tokens = 32, .dynamic_lds_bytes = 192512)
 WS_MOE_GATE_UP(moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu, medium, .rows = 64, .teams = 1, .groups = 2, .spans = 2, .depth = 4, .chunk_tokens = 128, .dynamic_lds_bytes = 210944)
-WS_MOE_DOWN(moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu, medium, .rows = 64, .teams = 2, .groups = 1, .spans = 1, .depth = 4, .chunk_tokens = 128, .dynamic_lds_bytes = 205824)
+WS_MOE_DOWN(moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu, medium, .rows = 64, .teams = 2, .groups = 1, .spans = 1, .depth = 4, .chunk_tokens = 128, .dynamic_lds_bytes = 209920)
 WS_MOE_GATE_UP(moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu, large, .rows = 160, .teams = 1, .groups = 2, .spans = 1, .depth = 4, .chunk_tokens = 512, .dynamic_lds_bytes = 210944)
-WS_MOE_DOWN(moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu, large, .rows = 120, .teams = 1, .groups = 1, .spans = 1, .depth = 4, .chunk_tokens = 256, .dynamic_lds_bytes = 209920)
+WS_MOE_DOWN(moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu, large, .rows = 120, .teams = 1, .groups = 1, .spans = 1, .depth = 4, .chunk_tokens = 256, .dynamic_lds_bytes = 212992)

@@ -61,6 +61,7 @@ struct Schedule {
 template <class Config>
 WS_DEVICE void prepare(const Choices& choices, const Jobs& jobs, const Schedule& schedule,
                        const u8* x, u32 x_row_bytes, u8* codes, u8* scales) {
+  allow_next_launch();
   Sorter sorter(choices);
 
   const u32 job = workgroup_x(), lists = 1 + jobs.chunks;

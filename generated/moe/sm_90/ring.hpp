@@ -17,20 +17,24 @@ struct Slot {
   static constexpr u32 kSteps = ceil_div(kRowBlocks, kBlocks);
   // Plain scales come in aligned words, and a row's may start in the middle of one.
   static constexpr u32 kRowScaleWords = kShuffled ? 2 : kTiling.spans + (kRowBlocks % 4 > 0);
+  static constexpr u32 kCodeStride = kSliceColumns + 2;  // Padded, to spread reads over banks.
 
   SwizzledTile rows[2 * kTiling.spans][kTiling.tiles()];
-  u32x4 codes[kSlices][kBlocks][kSliceColumns + 2];  // The padding spreads reads over the banks.
+  u32x4 codes[kSlices][kBlocks][kCodeStride];
   u32 scales[kSlices][kSliceColumns * kRowScaleWords];
 
   static WS_DEVICE bool exists(u32 step, u32 block) {
     return kRowBlocks % kBlocks == 0 || step * kBlocks + block < kRowBlocks;
   }
 
-  WS_DEVICE u32 scale(u32 step, u32 slice, u32 row, u32 block) const {
-    const u32 offset = kShuffled
-                           ? quant::shuffled_scale_offset(row, step * kBlocks % 8 + block, 8)
-                           : 4 * kRowScaleWords * row + row * kRowBlocks % 4 + block;
-    return reinterpret_cast<const u8*>(scales[slice])[offset];
+  // A scale's byte in its slice is the sum of these two.
+  static WS_DEVICE u32 scale_of_lane(u32 row, u32 block) {
+    if constexpr (kShuffled) return quant::shuffled_scale_offset(row, block, 8);
+    return 4 * kRowScaleWords * row + row * kRowBlocks % 4 + block;
+  }
+
+  static WS_DEVICE u32 scale_of_span(u32 step, u32 span) {
+    return kShuffled ? (step * kTiling.spans + span) % 2 * 2 : span * kSpanBlocks;
   }
 };
 
@@ -51,12 +55,12 @@ class Ring {
     if (thread_index() < kTiling.teams * kTiling.depth) {
       const u32 owner = thread_index() / kTiling.depth, slot = thread_index() % kTiling.depth;
       signals.filled[owner][slot].open(kTiling.team_loaders());
-      signals.emptied[owner][slot].open(kTiling.groups * kGroupWaves);
+      signals.emptied[owner][slot].open(kTiling.team_threads());
     }
     sync_workgroup();
   }
 
-  // `copy` starts the lane's copies to the next slot.
+  // For loaders. `copy` starts the lane's copies to the next slot.
   template <class Copy>
   WS_DEVICE void fill(Copy copy) {
     emptied_[index_].wait(round_ - 1);
@@ -65,14 +69,23 @@ class Ring {
     advance();
   }
 
-  template <class Use>
-  WS_DEVICE void empty(Use use) {
+  // For groups, which release slots in the order in which they took them.
+  WS_DEVICE const Slot& take() {
     filled_[index_].wait(round_);
     show_lds_to_products();
-    use(slots_[index_]);
-    if (lane_index() == 0) emptied_[index_].arrive();
+    const Slot& slot = slots_[index_];
     advance();
+    return slot;
   }
+
+  WS_DEVICE void release() {
+    emptied_[held_].arrive();
+    if (++held_ == kTiling.depth) held_ = 0;
+  }
+
+  // The slot that is being filled, and the one that is released next.
+  WS_DEVICE u32 filling() const { return index_; }
+  WS_DEVICE u32 held() const { return held_; }
 
  private:
   WS_DEVICE void advance() {
@@ -81,7 +94,7 @@ class Ring {
 
   Slot* slots_;
   Arrivals *filled_, *emptied_;
-  u32 index_ = 0, round_ = 0;
+  u32 index_ = 0, round_ = 0, held_ = 0;
 };
 
 }  // namespace ws::moe

@@ -30,6 +30,10 @@ struct Tiling {
   constexpr u32 threads() const { return multiplying_threads() + teams * team_loaders(); }
 };
 
+struct Steps {
+  u32 begin, end;
+};
+
 // A thread's place in its workgroup.
 template <Tiling kTiling>
 struct Role {
@@ -51,5 +55,16 @@ struct Role {
 
 // The row that a multiplying lane serves, in each of its group's two slices.
 WS_DEVICE u32 slice_row() { return thread_index() % kGroupThreads / 4; }
+
+// Loads a List or an Entry. They are written while a launch that starts early runs, so the compiler
+// must not take them for invariant.
+template <class T>
+WS_DEVICE T fetch_record(const T* record) { return load<T>(record); }
+
+// Most runs are one block, which spares two divisions.
+WS_DEVICE Block block_of(const Entry& entry, u32 index, u32 block_rows) {
+  if (entry.rows <= block_rows) [[likely]] return {entry.expert, entry.first_row, entry.rows};
+  return entry.block(index - entry.first_block, block_rows);
+}
 
 }  // namespace ws::moe

@@ -47,6 +47,17 @@ WS_DEVICE u32 workgroup_z() { return blockIdx.z; }
 template <class T>
 WS_DEVICE void pin(T&) {}
 
+// Has a value kept in a register, where the compiler would work it out again at each use.
+WS_DEVICE u32 held(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+WS_DEVICE const u8* held(const u8* global) {
+  asm volatile("" : "+l"(global));
+  return global;
+}
+
 WS_DEVICE float smaller(float a, float b) { return fminf(a, b); }
 WS_DEVICE float larger(float a, float b) { return fmaxf(a, b); }
 WS_DEVICE u32 bit_width(u32 x) { return 32 - __clz(x); }
@@ -80,6 +91,9 @@ WS_DEVICE u32 smaller_u16x2(u32 a, u32 b) { return __vminu2(a, b); }
 WS_DEVICE u32 saturating_sub_u16x2(u32 a, u32 b) { return __vsubus2(a, b); }
 WS_DEVICE u32 low_halves(u32 a, u32 b) { return __byte_perm(a, b, 0x5410); }
 WS_DEVICE u32 high_halves(u32 a, u32 b) { return __byte_perm(a, b, 0x7632); }
-WS_DEVICE u32 repeat_half(u32 pair, u32 half) { return __byte_perm(pair, 0, 0x1010 + half * 0x2222); }
+
+WS_DEVICE u32 repeat_half(u32 pair, u32 half) {
+  return __byte_perm(pair, 0, 0x1010 + half * 0x2222);
+}
 
 }  // namespace ws

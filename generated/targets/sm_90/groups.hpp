@@ -22,25 +22,28 @@ struct alignas(1024) SwizzledTile {
 // Names B for a product: consecutive tiles, from one of the four quarters of their K.
 class TileDescriptor {
  public:
-  WS_DEVICE explicit TileDescriptor(const SwizzledTile* tiles) : address_(shared_address(tiles) / 16) {}
+  WS_DEVICE explicit TileDescriptor(const SwizzledTile* tiles)
+      : bits_(kSwizzle128 | kTileStride | shared_address(tiles) / 16) {}
 
+  // Added in 64 bits, this is one instruction; in 32 it is three.
   WS_DEVICE TileDescriptor at(u32 tile, u32 quarter = 0) const {
     TileDescriptor moved = *this;
-    moved.address_ += (tile * sizeof(SwizzledTile) + 32 * quarter) / 16;
+    moved.bits_ += (tile * sizeof(SwizzledTile) + 32 * quarter) / 16;
     return moved;
   }
 
-  WS_DEVICE u64 bits() const {
-    constexpr u32 kSwizzle128 = 1 << 30, kTileStride = sizeof(SwizzledTile) / 16;
-    return bit_cast<u64>(u32x2{address_, kSwizzle128 | kTileStride});
-  }
+  WS_DEVICE u64 bits() const { return bits_; }
 
  private:
-  u32 address_;
+  static constexpr u64 kSwizzle128 = 1ull << 62, kTileStride = sizeof(SwizzledTile) / 16 << 32;
+
+  u64 bits_;
 };
 
 // Lets products read what this wave has seen written to LDS by stores or copies of chunks.
-WS_DEVICE void show_lds_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+WS_DEVICE void show_lds_to_products() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // The compiler cannot see when products use their registers. It moves no use of these across this.
 template <int kCount>
@@ -63,40 +66,83 @@ WS_DEVICE void wait_for_batches() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(kPending) : "memory");
 }
 
-#define WS_SUMS(n) "+f"(sums[n].x), "+f"(sums[n].y), "+f"(sums[n].z), "+f"(sums[n].w)
-#define WS_WGMMA(columns, operands, ...)                                                           \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 " operands          \
-               ", 1, 1, 1, 0;"                                                                     \
-               : __VA_ARGS__                                                                       \
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.bits()))
+// An instruction names each of its sums. These list the names and the operands of n tiles.
+#define WS_NAMES1 "%0, %1, %2, %3"
+#define WS_NAMES2 WS_NAMES1 ", %4, %5, %6, %7"
+#define WS_NAMES3 WS_NAMES2 ", %8, %9, %10, %11"
+#define WS_NAMES4 WS_NAMES3 ", %12, %13, %14, %15"
+#define WS_NAMES5 WS_NAMES4 ", %16, %17, %18, %19"
+#define WS_NAMES6 WS_NAMES5 ", %20, %21, %22, %23"
+#define WS_NAMES7 WS_NAMES6 ", %24, %25, %26, %27"
+#define WS_NAMES8 WS_NAMES7 ", %28, %29, %30, %31"
+#define WS_NAMES9 WS_NAMES8 ", %32, %33, %34, %35"
+#define WS_NAMES10 WS_NAMES9 ", %36, %37, %38, %39"
+#define WS_NAMES11 WS_NAMES10 ", %40, %41, %42, %43"
+#define WS_NAMES12 WS_NAMES11 ", %44, %45, %46, %47"
+#define WS_NAMES13 WS_NAMES12 ", %48, %49, %50, %51"
+#define WS_NAMES14 WS_NAMES13 ", %52, %53, %54, %55"
+#define WS_NAMES15 WS_NAMES14 ", %56, %57, %58, %59"
+#define WS_NAMES16 WS_NAMES15 ", %60, %61, %62, %63"
+#define WS_NAMES17 WS_NAMES16 ", %64, %65, %66, %67"
+#define WS_NAMES18 WS_NAMES17 ", %68, %69, %70, %71"
+#define WS_NAMES19 WS_NAMES18 ", %72, %73, %74, %75"
+#define WS_NAMES20 WS_NAMES19 ", %76, %77, %78, %79"
+#define WS_TILE(n) "+f"(sums[n].x), "+f"(sums[n].y), "+f"(sums[n].z), "+f"(sums[n].w)
+#define WS_SUMS1 WS_TILE(0)
+#define WS_SUMS2 WS_SUMS1, WS_TILE(1)
+#define WS_SUMS3 WS_SUMS2, WS_TILE(2)
+#define WS_SUMS4 WS_SUMS3, WS_TILE(3)
+#define WS_SUMS5 WS_SUMS4, WS_TILE(4)
+#define WS_SUMS6 WS_SUMS5, WS_TILE(5)
+#define WS_SUMS7 WS_SUMS6, WS_TILE(6)
+#define WS_SUMS8 WS_SUMS7, WS_TILE(7)
+#define WS_SUMS9 WS_SUMS8, WS_TILE(8)
+#define WS_SUMS10 WS_SUMS9, WS_TILE(9)
+#define WS_SUMS11 WS_SUMS10, WS_TILE(10)
+#define WS_SUMS12 WS_SUMS11, WS_TILE(11)
+#define WS_SUMS13 WS_SUMS12, WS_TILE(12)
+#define WS_SUMS14 WS_SUMS13, WS_TILE(13)
+#define WS_SUMS15 WS_SUMS14, WS_TILE(14)
+#define WS_SUMS16 WS_SUMS15, WS_TILE(15)
+#define WS_SUMS17 WS_SUMS16, WS_TILE(16)
+#define WS_SUMS18 WS_SUMS17, WS_TILE(17)
+#define WS_SUMS19 WS_SUMS18, WS_TILE(18)
+#define WS_SUMS20 WS_SUMS19, WS_TILE(19)
+#define WS_WGMMA(tiles, columns, inputs)                                                           \
+  if constexpr (kTaken == tiles) {                                                                 \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 "                 \
+                 "{" WS_NAMES##tiles "}, " inputs ", 1, 1, 1, 0;"                                  \
+                 : WS_SUMS##tiles                                                                  \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.bits()));                         \
+  }
 
-// sums += A B, for kTiles tiles of B. Eight are enough for an instruction to run at full rate.
+// sums += A B, for kTiles tiles of B. An instruction takes at least as long as one of three tiles.
 template <u32 kTiles>
 WS_DEVICE void wgmma_bf16(u32x4 a, TileDescriptor b, f32x4* sums) {
-  constexpr u32 kTaken = kTiles >= 8 ? 8 : kTiles >= 6 ? 6 : kTiles >= 4 ? 4 : smaller(kTiles, 2u);
-  if constexpr (kTaken == 1) {
-    WS_WGMMA(8, "{%0,%1,%2,%3}, {%4,%5,%6,%7}, %8", WS_SUMS(0));
-  } else if constexpr (kTaken == 2) {
-    WS_WGMMA(16, "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", WS_SUMS(0), WS_SUMS(1));
-  } else if constexpr (kTaken == 4) {
-    WS_WGMMA(32, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20",
-             WS_SUMS(0), WS_SUMS(1), WS_SUMS(2), WS_SUMS(3));
-  } else if constexpr (kTaken == 6) {
-    WS_WGMMA(48,
-             "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,"
-             "%23}, {%24,%25,%26,%27}, %28",
-             WS_SUMS(0), WS_SUMS(1), WS_SUMS(2), WS_SUMS(3), WS_SUMS(4), WS_SUMS(5));
-  } else {
-    WS_WGMMA(64,
-             "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,"
-             "%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36",
-             WS_SUMS(0), WS_SUMS(1), WS_SUMS(2), WS_SUMS(3), WS_SUMS(4), WS_SUMS(5), WS_SUMS(6),
-             WS_SUMS(7));
-  }
+  constexpr u32 kTaken = kTiles <= 20 ? kTiles : 16;
+  WS_WGMMA(1, 8, "{%4, %5, %6, %7}, %8")
+  WS_WGMMA(2, 16, "{%8, %9, %10, %11}, %12")
+  WS_WGMMA(3, 24, "{%12, %13, %14, %15}, %16")
+  WS_WGMMA(4, 32, "{%16, %17, %18, %19}, %20")
+  WS_WGMMA(5, 40, "{%20, %21, %22, %23}, %24")
+  WS_WGMMA(6, 48, "{%24, %25, %26, %27}, %28")
+  WS_WGMMA(7, 56, "{%28, %29, %30, %31}, %32")
+  WS_WGMMA(8, 64, "{%32, %33, %34, %35}, %36")
+  WS_WGMMA(9, 72, "{%36, %37, %38, %39}, %40")
+  WS_WGMMA(10, 80, "{%40, %41, %42, %43}, %44")
+  WS_WGMMA(11, 88, "{%44, %45, %46, %47}, %48")
+  WS_WGMMA(12, 96, "{%48, %49, %50, %51}, %52")
+  WS_WGMMA(13, 104, "{%52, %53, %54, %55}, %56")
+  WS_WGMMA(14, 112, "{%56, %57, %58, %59}, %60")
+  WS_WGMMA(15, 120, "{%60, %61, %62, %63}, %64")
+  WS_WGMMA(16, 128, "{%64, %65, %66, %67}, %68")
+  WS_WGMMA(17, 136, "{%68, %69, %70, %71}, %72")
+  WS_WGMMA(18, 144, "{%72, %73, %74, %75}, %76")
+  WS_WGMMA(19, 152, "{%76, %77, %78, %79}, %80")
+  WS_WGMMA(20, 160, "{%80, %81, %82, %83}, %84")
   if constexpr (kTiles > kTaken) wgmma_bf16<kTiles - kTaken>(a, b.at(kTaken), sums + kTaken);
 }
 
 #undef WS_WGMMA
-#undef WS_SUMS
 
 }  // namespace ws

@@ -16,6 +16,14 @@ WS_DEVICE T& shared_memory() {
 
 WS_DEVICE u32 shared_address(const void* shared) { return __cvta_generic_to_shared(shared); }
 
+// The same memory, by an address that stays in a register. ptxas would otherwise work it out again
+// wherever it is used, from a slow special register. All lanes must be active.
+template <class T>
+WS_DEVICE T& held_shared_memory() {
+  const u32 address = __shfl_sync(~0u, shared_address(&shared_memory<T>()), 0);
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // CUDA's own type of a size, which nvcc moves with one instruction.
 template <int kBytes> struct Word { struct alignas(16) Type { uint4 parts[kBytes / 16]; }; };
 template <> struct Word<1> { using Type = u8; };
@@ -27,18 +35,6 @@ template <class T>
 using WordOf = typename Word<sizeof(T)>::Type;
 
 enum class Cache { kKeep, kReadOnce, kCoherent };
-
-// How asynchronous copies name that choice.
-template <Cache kCache>
-WS_DEVICE u64 eviction_policy() {
-  u64 policy;
-  if constexpr (kCache == Cache::kReadOnce) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  }
-  return policy;
-}
 
 // Only global memory takes a choice of cache.
 template <class T, Cache kCache = Cache::kKeep>
@@ -62,6 +58,11 @@ WS_DEVICE void add_to_shared(u32& word, u32 value) { atomicAdd(&word, value); }
 // Starts bringing a line into L2.
 WS_DEVICE void prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(global));
+}
+
+// The same for a run of bytes. Its address and its size are multiples of 16.
+WS_DEVICE void prefetch_bulk(const void* global, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(global), "r"(bytes));
 }
 
 // Unlike on gfx950, an access must lie wholly inside or wholly outside.
@@ -105,6 +106,16 @@ WS_DEVICE void copy_chunk_or_zeros(void* shared, const void* global, bool exists
                : "memory");
 }
 
+// A branch would do the same, but the compiler would move the work on the addresses into it.
+WS_DEVICE void copy_chunk_if(bool wanted, void* shared, const void* global) {
+  asm volatile("{ .reg .pred wanted;\n"
+               "  setp.ne.u32 wanted, %2, 0;\n"
+               "  @wanted cp.async.cg.shared.global.L2::128B [%0], [%1], 16; }"
+               :
+               : "r"(shared_address(shared)), "l"(global), "r"(u32(wanted))
+               : "memory");
+}
+
 WS_DEVICE void copy_word_to_shared(void* shared, const void* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
                :
@@ -115,9 +126,15 @@ WS_DEVICE void copy_word_to_shared(void* shared, const void* global) {
 // As `copy_chunk_to_shared`, but it fetches only what it asks for, and takes a choice of cache.
 template <Cache kCache>
 WS_DEVICE void stream_chunk_to_shared(void* shared, const void* global) {
+  u64 policy;
+  if constexpr (kCache == Cache::kReadOnce) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
                :
-               : "r"(shared_address(shared)), "l"(global), "l"(eviction_policy<kCache>())
+               : "r"(shared_address(shared)), "l"(global), "l"(policy)
                : "memory");
 }
 

@@ -84,21 +84,8 @@ WS_DEVICE void let_others_load() {
   keep_order();
 }
 
-// Counts this workgroup at `counter`, and tells all its threads whether it is the last of
-// `expected`. The last one sees, with kCoherent loads, what all of them stored as kCoherent before
-// they came here, and it leaves the counter zero. `ticket` is a word of LDS.
-WS_DEVICE bool arrive_last(u32* counter, u32 expected, u32& ticket) {
-  wait_for_loads<0>();
-  sync_workgroup();
-  if (thread_index() == 0) {
-    ticket = __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
-    if (ticket == expected - 1) {
-      __hip_atomic_store(counter, 0, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
-    }
-  }
-  sync_workgroup();
-  return uniform(ticket) == expected - 1;
-}
+// Launches never overlap here.
+WS_DEVICE void allow_next_launch() {}
 
 // Counts this wave at `counter`, and tells whether it is the last of `expected`. The last one sees,
 // with kCoherent loads, what all of them stored as kCoherent before they came here, and it leaves

@@ -1,4 +1,4 @@
-// Conversions between float, bf16, half, FP8 (OCP e4m3) and FP4 (e2m1).
+// Conversions between float, bf16, half, FP8 (OCP e4m3) and E8M0 scales.
 //
 // Packed values run from the low bits up. Narrowing rounds to nearest even; widening is exact.
 #pragma once
@@ -81,27 +81,9 @@ WS_DEVICE u32 multiply_bf16x2(u32 a, u32 b) {
   return a;
 }
 
-// The bits of `a` where kMask is set, and those of `b` elsewhere. nvcc would take two instructions.
-template <u32 kMask>
-WS_DEVICE u32 select_bits(u32 a, u32 b) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(a) : "r"(b), "n"(kMask));
-  return a;
-}
-
-// Eight FP4 codes as bf16, times 2^-126: pair n holds codes n and n + 4. A code's magnitude goes to
-// bits 6 to 8 and its sign to bit 15, six places further apart. One shift parts two codes at once.
-WS_DEVICE u32x4 fp4_to_tiny_bf16(u32 codes) {
-  const u32 low = select_bits<0x00770077>(codes, codes << 6);
-  const u32 high = select_bits<0x88008800>(codes, codes >> 6);
-  return u32x4{low << 6, low << 2, high << 4, high} & 0x81C081C0;
-}
-
-// The same pairs at their true size, times the two bf16 in `scales`.
-WS_DEVICE u32x4 fp4_to_bf16_interleaved(u32 codes, u32 scales) {
-  constexpr u32 kRebias = 0x7E807E80;  // 2^126
-  u32x4 pairs = fp4_to_tiny_bf16(codes);
+WS_DEVICE u32x4 multiply_bf16x2(u32x4 pairs, u32 factors) {
 #pragma unroll
-  for (int n = 0; n < 4; ++n) pairs[n] = multiply_bf16x2(multiply_bf16x2(pairs[n], kRebias), scales);
+  for (int n = 0; n < 4; ++n) pairs[n] = multiply_bf16x2(pairs[n], factors);
   return pairs;
 }
 
@@ -111,66 +93,10 @@ WS_DEVICE u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
   return a;
 }
 
-// Eight bf16, in the order that `fp4_to_bf16_interleaved` gives.
-WS_DEVICE u32x4 interleave_bf16(u32x4 v) {
-  return {low_halves(v.x, v.z), high_halves(v.x, v.z), low_halves(v.y, v.w), high_halves(v.y, v.w)};
-}
-
-// The values that `bf16_to_fp4`'s codes stand for, scale included. From a power of two p on, FP4
-// counts in steps of p / 2, as bf16 does around 96 p; so adding that and taking it off rounds.
-WS_DEVICE u32x4 round_to_fp4(u32x4 values, u32 scale) {
-  constexpr u32 kOne = 0x3F803F80, kSix = 0x40C040C0, k96 = 0x42C042C0, kSigns = 0x80008000;
-  const u32 reciprocal = (2 * kUnitScale - scale) * 0x00800080, scales = e8m0_to_bf16x2(scale);
-#pragma unroll
-  for (int n = 0; n < 4; ++n) {
-    u32 pair = multiply_bf16x2(values[n], reciprocal);
-    asm("min.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(kSix));
-    const u32 power = larger_u16x2(pair & 0x7F807F80, kOne);
-    pair = multiply_add_bf16x2(power, k96 | kSigns, multiply_add_bf16x2(power, k96, pair));
-    values[n] = multiply_bf16x2(pair, scales);
-  }
-  return values;
-}
-
 // Two E8M0 bytes as a pair of bf16. The maximum makes 2^-127 of 0, and the product NaN of infinity.
 WS_DEVICE u32 e8m0_to_bf16x2(u32 low, u32 high) {
   const u32 pair = larger_u16x2((low << 7) + (high << 23), 0x00400040);
   return multiply_add_bf16x2(pair, 0, pair);
-}
-
-// Up to here, a scale times 2^126 is a bf16, and one multiplication finishes `fp4_to_tiny_bf16`.
-constexpr u32 kMostRebiasedScale = 128;
-
-// These take an E8M0 byte in each half of a word, and give a pair of bf16.
-WS_DEVICE u32 rebias_e8m0(u32 scales) { return (scales + 126 * 0x00010001) << 7; }
-
-WS_DEVICE u32 e8m0_quotients(u32 scales, u32 smaller_scales) {
-  const u32 quotients = (scales - smaller_scales + kUnitScale * 0x00010001) << 7;
-  return multiply_add_bf16x2(scales << 7, 0, quotients);  // The product makes NaN of 255.
-}
-
-// There is no instruction for this. As a function of a magnitude y, the code is the least of 2y,
-// y + 2, y / 2 + 4 and 7, rounded. From 64 on, a bf16 counts halves in its low bits, so adding half
-// of each line to 64 does that rounding.
-WS_DEVICE u32 bf16_to_fp4(u32x4 values, u32 scale) {
-  constexpr u32 kOneHalf = 0x3F003F00, k64 = 0x42804280, kCode = 0x00010001;
-  const u32 steep = (2 * kUnitScale - scale) * 0x00800080;  // The scale's reciprocal.
-  const u32 middle = multiply_bf16x2(steep, kOneHalf), flat = multiply_bf16x2(middle, kOneHalf);
-  u32x4 pairs;
-#pragma unroll
-  for (int n = 0; n < 4; ++n) {
-    const auto line = [&](u32 slope, u32 intercept) {
-      return multiply_add_bf16x2(values[n] & 0x7FFF7FFF, slope, k64 + intercept * kCode);
-    };
-    const u32 least = __vimin3_u16x2(line(steep, 0), line(middle, 2), line(flat, 4));
-    pairs[n] = __vminu2(least, k64 + 7 * kCode);
-  }
-  const auto four_codes = [&](int n) {  // In bytes 0 and 2.
-    const u32 signs = __byte_perm(values[n], values[n + 1], 0x7531) >> 4 & 0x08080808;
-    const u32 bytes = (__byte_perm(pairs[n], pairs[n + 1], 0x6420) & 0x07070707) | signs;
-    return bytes | bytes >> 4;
-  };
-  return __byte_perm(four_codes(0), four_codes(2), 0x6420);
 }
 
 }  // namespace ws

@@ -11,12 +11,16 @@ constexpr u32 kAllLanes = 0xFFFFFFFF;
 template <int kFrom, int kTo, class T, class Op>
 WS_DEVICE T reduce_butterfly(T value, Op op) {
 #pragma unroll
-  for (int bit = kFrom; bit < kTo; bit *= 2) value = op(value, __shfl_xor_sync(kAllLanes, value, bit));
+  for (int bit = kFrom; bit < kTo; bit *= 2) {
+    value = op(value, __shfl_xor_sync(kAllLanes, value, bit));
+  }
   return value;
 }
 
 template <int kStride, class T, class Op>
-WS_DEVICE T reduce_strided(T value, Op op) { return reduce_butterfly<kStride, kWaveLanes>(value, op); }
+WS_DEVICE T reduce_strided(T value, Op op) {
+  return reduce_butterfly<kStride, kWaveLanes>(value, op);
+}
 
 template <int kLanes, class T, class Op>
 WS_DEVICE T reduce_neighbours(T value, Op op) { return reduce_butterfly<1, kLanes>(value, op); }
@@ -50,7 +54,11 @@ WS_DEVICE int prefix_sum(int value) {
 
 WS_DEVICE u64 ballot(bool condition) { return __ballot_sync(kAllLanes, condition); }
 WS_DEVICE int count_lanes(bool condition) { return __popc(u32(ballot(condition))); }
-WS_DEVICE int count_earlier_lanes(u64 mask) { return __popc(u32(mask) & ((1u << lane_index()) - 1)); }
+
+WS_DEVICE int count_earlier_lanes(u64 mask) {
+  return __popc(u32(mask) & ((1u << lane_index()) - 1));
+}
+
 WS_DEVICE u32 shuffle(u32 value, u32 lane) { return __shfl_sync(kAllLanes, value, lane); }
 WS_DEVICE int read_lane(int value, int lane) { return shuffle(value, lane); }
 

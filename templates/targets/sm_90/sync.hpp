@@ -35,6 +35,14 @@ WS_DEVICE void end_wave() {
   __builtin_unreachable();
 }
 
+// A launch that `starts_early` may begin once every workgroup of the one before has allowed it or
+// ended. It has to wait for that one before it touches what that one does.
+WS_DEVICE void allow_next_launch() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+WS_DEVICE void wait_for_previous_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 // Closes a group, possibly empty, of this lane's copies to LDS.
 WS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -84,19 +92,15 @@ WS_DEVICE void add_to_counter(u32* counter, u32 amount) { atomicAdd(counter, amo
 template <int>
 WS_DEVICE void let_others_load() {}
 
-// The atomic releases and acquires for the whole workgroup, through the barriers round it.
-WS_DEVICE bool arrive_last(u32* counter, u32 expected, u32& ticket) {
-  sync_workgroup();
-  if (thread_index() == 0) {
-    u32 earlier;  // The increment wraps to zero at its bound.
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(earlier)
-                 : "l"(counter), "r"(expected - 1)
-                 : "memory");
-    ticket = earlier;
-  }
-  sync_workgroup();
-  return ticket == expected - 1;
+// How many came before. It releases and acquires, and the last of those `expected` leaves the
+// counter at zero.
+WS_DEVICE u32 take_ticket(u32* counter, u32 expected) {
+  u32 earlier;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(earlier)
+               : "l"(counter), "r"(expected - 1)
+               : "memory");
+  return earlier;
 }
 
 }  // namespace ws
