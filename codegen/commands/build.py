@@ -1,9 +1,9 @@
 """The `build` command: compiles ahead of time, with no GPU, so that no call has to."""
 
-import importlib
 import os
 import shutil
 import subprocess
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import torch
 
 from ..errors import UserError
 from ..package import import_package
+from ..prebuilding import prebuilding
 from ..runtime.cache import BuildError, cache_root
 from ..runtime.flags import NVCC_FLAGS
 from ..runtime.toolkits import TOOLKITS
@@ -22,31 +23,26 @@ from ..specs.loader import Catalog
 def build(catalog: Catalog, out: Path, name_filter: str, target: str) -> bool:
     sources = _sources(catalog, out, name_filter, target)
     platform = TOOLKITS[target].platform
-    loadable = getattr(torch.version, platform) is not None
-    # The package's own runtime, since the cache knows the launcher by its exact text.
-    runtime = importlib.import_module("._runtime.build", import_package(out).__name__)
-
-    def compile_one(source: Path) -> Path:
-        if loadable:
-            runtime.prebuild([source], target)
-        else:
-            (_run_nvcc if platform == "cuda" else compile_kernel)(source)
-        return source
-
+    if getattr(torch.version, platform) is not None:
+        with prebuilding(import_package(out), sources, target) as builds:
+            _follow(sources, (each.result() for each in builds))
+        print(f"Compiled for {target} into {cache_root()}")
+        return True
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         try:
-            for number, source in enumerate(pool.map(compile_one, sources), start=1):
-                print(f"{number}/{len(sources)} {source}", flush=True)
+            _follow(sources, pool.map(_run_nvcc if platform == "cuda" else compile_kernel, sources))
         finally:
             pool.shutdown(cancel_futures=True)
-    if loadable:
-        print(f"Compiled for {target} into {cache_root()}")
-    else:
-        print(
-            f"Everything compiles for {target}, but nothing was cached for a GPU: that takes the "
-            f"torch build that will load it, and torch {torch.__version__} lacks {platform}."
-        )
+    print(
+        f"Everything compiles for {target}, but nothing was cached for a GPU: that takes the "
+        f"torch build that will load it, and torch {torch.__version__} lacks {platform}."
+    )
     return True
+
+
+def _follow(sources: list[Path], results: Iterable[object]) -> None:
+    for number, (source, _) in enumerate(zip(sources, results, strict=True), start=1):
+        print(f"{number}/{len(sources)} {source}", flush=True)
 
 
 def _sources(catalog: Catalog, out: Path, name_filter: str, target: str) -> list[Path]:

@@ -8,7 +8,8 @@ import json
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import wait
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,6 +20,7 @@ from ..family import Kernel, Workload
 from ..machine import Machine
 from ..model import estimate
 from ..package import import_package
+from ..prebuilding import prebuilding
 from ..render import TEMPLATES, render
 from ..runtime.cache import BuildError, cached_build
 from ..simulator import Fault, ToolchainError, compile_kernel
@@ -32,6 +34,15 @@ class WorkloadJudge:
     catalog: Catalog
     workloads: Sequence[Workload]
     machine: Machine
+
+    def expect(self, kernels: Sequence[Kernel]) -> None:
+        """On a GPU, compiling takes far longer than timing. Failures are left to the timing."""
+        if self.machine.gpu is None or len(kernels) < 2:
+            return
+        with ExitStack() as stack:
+            packages = [stack.enter_context(self._generated(kernel)) for kernel in kernels]
+            sources = list(map(_source, packages, kernels))
+            wait(stack.enter_context(prebuilding(packages[0], sources, self.machine.target)))
 
     def microseconds(self, kernel: Kernel) -> float | str:
         verdict: float | str = self._remember("time", kernel, self._time)
@@ -98,9 +109,12 @@ class WorkloadJudge:
             yield import_package(Path(folder))
 
 
+def _source(package: ModuleType, kernel: Kernel) -> Path:
+    return Path(package.__path__[0], kernel.family.name, kernel.target.name, f"{kernel.name}.hip")
+
+
 def _spilling(package: ModuleType, kernel: Kernel) -> str | None:
-    folder = Path(package.__path__[0], kernel.family.name, kernel.target.name)
-    code = compile_kernel(folder / f"{kernel.name}.hip")
+    code = compile_kernel(_source(package, kernel))
     return next((s for s in code.symbols if code.kernel(s).spills), None)
 
 

@@ -12,6 +12,9 @@ MIN_GAIN = 0.01  # Less is within the noise of a measurement, and the error of t
 
 
 class Judge(Protocol):
+    def expect(self, kernels: Sequence[Kernel]) -> None:
+        """Says which come next, so that it may compile them together."""
+
     def microseconds(self, kernel: Kernel) -> float | str:
         """Its time, or why it cannot run."""
 
@@ -36,14 +39,21 @@ def search(
     seen: set[str] = set()
     leaders: list[Candidate] = []  # Each faster than the one before.
 
-    def attempt(hints: Hints) -> None:
-        try:
-            planned = kernel.with_hints(hints)
-        except Unplannable:
-            return
-        if repr(planned.plan) in seen:
-            return
-        seen.add(repr(planned.plan))
+    def attempt_all(options: Sequence[Hints]) -> None:
+        fresh = []
+        for hints in options:
+            try:
+                planned = kernel.with_hints(hints)
+            except Unplannable:
+                continue
+            if repr(planned.plan) not in seen:
+                seen.add(repr(planned.plan))
+                fresh.append((hints, planned))
+        judge.expect([planned for _, planned in fresh])
+        for hints, planned in fresh:
+            attempt(hints, planned)
+
+    def attempt(hints: Hints, planned: Kernel) -> None:
         time = judge.microseconds(planned)
         if isinstance(time, str):
             show(hints, f"rejected: {time}")
@@ -55,14 +65,13 @@ def search(
             show(hints, f"{time:.2f} us, the best so far")
             leaders.append(Candidate(hints, planned, time))
 
-    attempt({})
+    attempt_all([{}])
     settled = None
     while settled != len(leaders):
         settled = len(leaders)
         for name in (name for name in space if name not in kernel.given_hints):
             base = leaders[-1].hints if leaders else {}
-            for value in space[name]:
-                attempt({**base, name: value})
+            attempt_all([{**base, name: value} for value in space[name]])
 
     # Full sizes are slow to check, so only the would-be winner gets them.
     for candidate in reversed(leaders):

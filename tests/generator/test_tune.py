@@ -12,6 +12,7 @@ from codegen.families.mla import benchmark
 from codegen.specs.loader import load_specs
 from codegen.specs.records import Record, write_records
 from codegen.tuning import judge
+from tests.machines import require_gpu
 
 NAME = "mla_h16_q1_bf16_fp8_d512r64_p1"
 WORKLOAD = "workloads = [{ batch = 1, kv_len = 2048 }]\n"
@@ -32,8 +33,8 @@ def search_only(monkeypatch, **space):
     monkeypatch.setattr(benchmark, "search_space", lambda *_: space)
 
 
-def stored(project):
-    return json.loads((project.specs / "a.tuned.json").read_text())["kernels"][NAME]["gfx950"]
+def stored(project, target="gfx950"):
+    return json.loads((project.specs / "a.tuned.json").read_text())["kernels"][NAME][target]
 
 
 def plan(project):
@@ -78,6 +79,17 @@ def test_a_faster_but_wrong_candidate_is_rejected(slow_project, monkeypatch):
     result = project.run("tune")
     assert "rejected: relative L2" in result.out
     assert result.status == 0 and stored(project)["hints"] == {}
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_records_a_measurement(slow_project, monkeypatch):
+    project, gpu = slow_project, require_gpu()
+    project.write(f'targets = ["{gpu.target}"]\n{project.SPEC}{WORKLOAD}')
+    project.generate()
+    search_only(monkeypatch, least_tiles=[2, 64])
+    assert project.run("tune").status == 0 and project.run("--check").status == 0
+    record = stored(project, gpu.target)
+    assert (record["hints"], record["origin"]) == ({"least_tiles": 2}, f"measured on {gpu.gpu}")
 
 
 def test_a_specs_hints_beat_a_record_and_a_measured_record_a_modelled_one(project):

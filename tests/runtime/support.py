@@ -48,6 +48,7 @@ class Child:
     @staticmethod
     def _main(function, sender):
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+        multiprocessing.current_process().daemon = False  # or it could start no processes
         try:
             outcome = function(), None
         except Exception as error:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ...arithmetic import round_up
 from ...family import Objection
@@ -35,7 +35,7 @@ class Sm90Tiling(Tiling):
 
     @classmethod
     def candidates(
-        cls, spec: MoeSpec, target: Target, stage: str, tokens: int, given: Mapping[str, int]
+        cls, spec: MoeSpec, target: Target, stage: str, tokens: int, given: Mapping[str, Any]
     ) -> Iterator["Sm90Tiling"]:
         tokens = min(tokens, 256 if stage == "down" else 512)
         useful = round_up(usual_run(spec, tokens), cls.tile_rows)

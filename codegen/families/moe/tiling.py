@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ...family import Objection
 from ...targets import Target
@@ -28,7 +28,7 @@ class Tiling:
 
     @classmethod
     def candidates(
-        cls, spec: MoeSpec, target: Target, stage: str, tokens: int, given: Mapping[str, int]
+        cls, spec: MoeSpec, target: Target, stage: str, tokens: int, given: Mapping[str, Any]
     ) -> Iterator["Tiling"]:
         """For up to `tokens` tokens and with the `given` hints, the best first."""
         raise NotImplementedError
