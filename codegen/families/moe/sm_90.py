@@ -78,7 +78,8 @@ class Sm90Tiling(Tiling):
         if self.stage == "gate_up":
             own = self.teams * self._groups * (min(self.rows, 32) * 2 * (SLICE_COLUMNS + 8) + 4)
         else:
-            own = self.tokens * self._team_columns * 4 + self.teams * self.depth * self.rows * 8
+            routes_and_turns = self.teams * (self.depth * self.rows + 1) * 8
+            own = self.tokens * self._team_columns * 4 + routes_and_turns
         return round_up(rings + own, _TILE_ALIGNMENT)
 
     def objections(self) -> Iterator[Objection]:

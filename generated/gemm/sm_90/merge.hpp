@@ -25,7 +25,7 @@ class Merge {
 
  public:
   WS_DEVICE Merge(const Meeting&, u32 /* part */, u32 split, u32 /* rows */) : split_(split) {
-    if (kOthers == 0 || is_feeder<S>()) return;
+    if (kOthers == 0) return;
     const u32 own_shares = (kShares + kOthers - split) / S::kSplits;
     shared_memory<Lds>().mailbox.open(own_shares * sizeof(Lds::received[0]));
   }
@@ -33,7 +33,7 @@ class Merge {
   // Whether this wave is left with anything to write.
   WS_DEVICE bool add_up(Totals<S>& totals) const {
     Lds& lds = shared_memory<Lds>();
-    lds.mailbox.meet();
+    Mailbox::meet();
     bool keeps_any = false;
 #pragma unroll
     for (int turn = 0; turn < totals.kTurns; ++turn) {

@@ -65,6 +65,7 @@ class Product {
   WS_DEVICE void add_to(Sums<S>& sums, Stages<S>& stages) {
     if (is_feeder<S>()) {
       feed(stages);
+      if (S::kSplits > 1) Mailbox::meet();
       end_wave();
     }
     consume(sums, stages);

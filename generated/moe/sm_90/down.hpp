@@ -66,6 +66,7 @@ struct Down {
     TokenSums<kTiling> sums;
     Route routes[kTiling.teams][kTiling.depth][kTiling.rows];  // They come in a block's last step.
     typename Ring::Signals signals;
+    Arrivals added[kTiling.teams];  // A round for each block that a team has added to `sums`.
   };
   static_assert(sizeof(Shared) == kTiling.dynamic_lds_bytes);
 
@@ -84,6 +85,7 @@ struct Down {
     const Role<kTiling> role;
     const auto [blocks, bad_mask] = fetch_record(list());  // From the launch before the previous.
     Shared& shared = held_shared_memory<Shared>();
+    if (thread_index() < kTiling.teams) shared.added[thread_index()].open(kTiling.team_threads());
     Ring ring(shared.ring, shared.signals, role.team);
     if (role.loads) return load_blocks(role, ring, blocks);
 
@@ -94,7 +96,7 @@ struct Down {
     for (u32 index = role.team; index < blocks; index += kTiling.teams) {
       const Block block = block_of(fetch_record(list()->entries() + index), index, kTiling.rows);
       with_tiles<kTiling.tiles()>(block.rows, [&]<u32 kTiles>() {
-        add_block<kTiles>(role, shared, ring, product, block, index, blocks);
+        add_block<kTiles>(role, shared, ring, product, block, index);
       });
     }
     wait_for_previous_launch();  // With no blocks, nothing has yet.
@@ -104,7 +106,7 @@ struct Down {
   }
 
  private:
-  static constexpr u32 kEveryTeam = 1, kTurns = 2;  // Barriers; each team has one for its turn.
+  static constexpr u32 kEveryTeam = 1;  // A barrier.
   static constexpr u32 kColumns = kTiling.groups * kGroupColumns;
 
   WS_DEVICE const List* list() const { return lists + workgroup_y() * list_stride; }
@@ -159,7 +161,7 @@ struct Down {
 
   template <u32 kTiles>
   WS_DEVICE void add_block(const Role<kTiling>& role, Shared& shared, Ring& ring, Product& product,
-                           const Block& block, u32 index, u32 blocks) const {
+                           const Block& block, u32 index) const {
     const u32 first = first_weights(block.expert) + role.group * kGroupColumns;
     const f32x2 bias = fetch_bias<Config, kSliceColumns>(w2, first);
     f32x4 sums[kTiles];
@@ -175,14 +177,14 @@ struct Down {
       const u32x4 two = load<u32x4>(own + i / 2 * kTileRows);
       const u32 token = two[i % 2 * 2] - 1 - first_token();
       const u32 row = i / 2 * kTileRows + 2 * lane_quarter() + i % 2;
-      exists[i] = token < kTiling.chunk_tokens && (i / 2 + 1 < kTiles || row < block.rows);
+      exists[i] = token < kTiling.chunk_tokens && (i / 2 + 2 < kTiles || row < block.rows);
       totals[i] = &shared.sums.at(token, role.group, slice_row());
       weights[i] = bit_cast<float>(two[i % 2 * 2 + 1]);
     }
     ring.release();
 
     // A block's tokens all differ, so several totals can be read before the first is written.
-    in_turn(role.team, index, blocks, [&] {
+    in_turn(shared, index, [&] {
       constexpr u32 kAtOnce = 6;
 #pragma unroll
       for (u32 begin = 0; begin < 2 * kTiles; begin += kAtOnce) {
@@ -202,18 +204,18 @@ struct Down {
     });
   }
 
-  // Runs `action` for block `index` after the team before has run it for the block before.
+  // Runs `action` for block `index` after it has run for those before. Waiting for the last of them
+  // would be enough, but compute-sanitizer cannot follow a chain of barriers.
   template <class Action>
-  static WS_DEVICE void in_turn(u32 team, u32 index, u32 blocks, Action action) {
-    constexpr u32 kTwoTeams = 2 * kTiling.team_threads();
-    if constexpr (kTiling.teams == 1) {
-      sync_wave();
-      action();
-    } else {
-      if (index > 0) wait_at_barrier(kTurns + team, kTwoTeams);
-      action();
-      if (index + 1 < blocks) pass_barrier(kTurns + (team + 1) % kTiling.teams, kTwoTeams);
+  static WS_DEVICE void in_turn(Shared& shared, u32 index, Action action) {
+    constexpr u32 kTeams = kTiling.teams;
+#pragma unroll
+    for (u32 back = kTeams - 1; back > 0; --back) {
+      if (index >= back) shared.added[(index - back) % kTeams].wait((index - back) / kTeams);
     }
+    sync_wave();
+    action();
+    if (kTeams > 1) shared.added[index % kTeams].arrive();
   }
 };
 

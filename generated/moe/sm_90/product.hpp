@@ -10,11 +10,13 @@
 
 namespace ws::moe {
 
-// Calls `action<kTiles>()` with the fewest tiles that hold `rows`.
+// Calls `action<kTiles>()` with enough tiles for `rows`, and at most one to spare. A loop for every
+// count would take twice as long to compile.
 template <u32 kMostTiles, u32 kTiles = 1, class Action>
 WS_DEVICE void with_tiles(u32 rows, Action action) {
   if constexpr (kTiles < kMostTiles) {
-    if (rows > kTiles * kTileRows) return with_tiles<kMostTiles, kTiles + 1>(rows, action);
+    constexpr u32 kNext = smaller(kTiles + (kTiles < 4 ? 1 : 2), kMostTiles);
+    if (rows > kTiles * kTileRows) return with_tiles<kMostTiles, kNext>(rows, action);
   }
   action.template operator()<kTiles>();
 }

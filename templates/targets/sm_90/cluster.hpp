@@ -25,7 +25,7 @@ class Mailbox {
     asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
   }
 
-  WS_DEVICE void meet() const { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+  static WS_DEVICE void meet() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
   // Writes to the place that workgroup `rank` of the cluster has where this one has `shared`.
   WS_DEVICE void send(u32 rank, void* shared, f32x4 value) const {
