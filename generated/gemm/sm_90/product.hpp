@@ -49,10 +49,12 @@ class Product {
 #pragma unroll 1
       for (u32 chunk = 0; chunk < kRowsAhead; ++chunk) copy_rows(chunk);
     }
-    static_assert(kStages <= S::kWaves + S::kFeeders);
-    if (lane_index() == 0 && wave_index() < kStages) {
-      shared_memory<Stages<S>>().ready[wave_index()].open(S::kFeeders * kWaveLanes);
-      if (kRefills) shared_memory<Stages<S>>().spent[wave_index()].open(S::kThreads);
+    if (thread_index() == 0) {
+#pragma unroll
+      for (u32 stage = 0; stage < kStages; ++stage) {
+        shared_memory<Stages<S>>().ready[stage].open(S::kFeeders * kWaveLanes);
+        if (kRefills) shared_memory<Stages<S>>().spent[stage].open(S::kThreads);
+      }
     }
     sync_workgroup();
     if (!feeds) {

@@ -204,15 +204,11 @@ struct Down {
     });
   }
 
-  // Runs `action` for block `index` after it has run for those before. Waiting for the last of them
-  // would be enough, but compute-sanitizer cannot follow a chain of barriers.
+  // Runs `action` for block `index` after the team before has run it for the block before.
   template <class Action>
   static WS_DEVICE void in_turn(Shared& shared, u32 index, Action action) {
     constexpr u32 kTeams = kTiling.teams;
-#pragma unroll
-    for (u32 back = kTeams - 1; back > 0; --back) {
-      if (index >= back) shared.added[(index - back) % kTeams].wait((index - back) / kTeams);
-    }
+    if (kTeams > 1 && index > 0) shared.added[(index - 1) % kTeams].wait((index - 1) / kTeams);
     sync_wave();
     action();
     if (kTeams > 1) shared.added[index % kTeams].arrive();

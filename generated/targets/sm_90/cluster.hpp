@@ -15,12 +15,16 @@ namespace ws {
 class Mailbox {
  public:
   WS_DEVICE void open(u32 expected_bytes) {
+    const u32 address = shared_address(this);
     if (thread_index() == 0) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;\n"
-                   "mbarrier.arrive.expect_tx.relaxed.cta.shared::cta.b64 _, [%0], %1;\n"
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" : : "r"(address) : "memory");
+    }
+    __syncwarp();  // To compute-sanitizer, all lanes have done that.
+    if (thread_index() == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.relaxed.cta.shared::cta.b64 _, [%0], %1;\n"
                    "fence.mbarrier_init.release.cluster;"
                    :
-                   : "r"(shared_address(this)), "r"(expected_bytes)
+                   : "r"(address), "r"(expected_bytes)
                    : "memory");
     }
     __syncwarp();
