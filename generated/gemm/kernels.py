@@ -528,7 +528,15 @@ KERNELS: dict[Key, tuple[str, list[Tiling]]] = {
                 cluster=2,
             ),
             Tiling(
-                256, rows=32, cols=192, splits=1, band=8, threads=640, fused=1, lds_bytes=189440
+                256,
+                rows=64,
+                cols=192,
+                splits=2,
+                band=4,
+                threads=640,
+                fused=1,
+                lds_bytes=217088,
+                cluster=2,
             ),
             Tiling(
                 1024, rows=128, cols=192, splits=1, band=8, threads=512, fused=0, lds_bytes=193536

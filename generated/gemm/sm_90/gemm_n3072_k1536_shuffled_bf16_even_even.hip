@@ -16,7 +16,7 @@ WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m4, , .rows=8, .cols=64, .wave
 WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m16, , .rows=8, .cols=64, .waves=16, .slices=4, .steps=1, .stages=3, .splits=1, .band=2, .stagger=0, .fused=1, .feeders=4, .lds_bytes=93184)
 WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m32, WS_CLUSTER(3), .rows=16, .cols=192, .waves=12, .slices=1, .steps=2, .stages=2, .splits=3, .band=2, .stagger=0, .fused=1, .feeders=4, .lds_bytes=88064)
 WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m64, WS_CLUSTER(2), .rows=16, .cols=192, .waves=12, .slices=1, .steps=2, .stages=3, .splits=2, .band=4, .stagger=0, .fused=1, .feeders=4, .lds_bytes=124928)
-WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m256, , .rows=32, .cols=192, .waves=12, .slices=1, .steps=2, .stages=4, .splits=1, .band=8, .stagger=0, .fused=1, .feeders=8, .lds_bytes=189440)
+WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m256, WS_CLUSTER(2), .rows=64, .cols=192, .waves=12, .slices=1, .steps=2, .stages=3, .splits=2, .band=4, .stagger=0, .fused=1, .feeders=8, .lds_bytes=217088)
 WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, m1024, , .rows=128, .cols=192, .waves=12, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=0, .feeders=4, .lds_bytes=193536)
 WS_GEMM(gemm_n3072_k1536_shuffled_bf16_even_even, large, , .rows=128, .cols=192, .waves=12, .slices=1, .steps=2, .stages=2, .splits=1, .band=8, .stagger=0, .fused=0, .feeders=4, .lds_bytes=193536)
 WS_MXFP4_QUANTIZE(gemm_n3072_k1536_shuffled_bf16_even_even_quantize, gemm_n3072_k1536_shuffled_bf16_even_even::Quantizer, shuffled)
