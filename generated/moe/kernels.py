@@ -40,6 +40,7 @@ class Kernel(NamedTuple):
     name: str
     packed: bool  # Whether activations lie in scratch memory as MXFP4, rather than bf16.
     row_multiple: int  # If more than 1, their rows are padded to it and x is always copied.
+    few_tokens: int  # Up to this many, a quicker launch prepares.
     tiers: tuple[Tier, ...]
 
 
@@ -50,6 +51,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias",
         packed=False,
         row_multiple=1,
+        few_tokens=512,
         tiers=(
             Tier(
                 "small",
@@ -89,6 +91,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e128_k8_d4096_i384_shuffled_mxfp4_rceil_even_silu",
         packed=True,
         row_multiple=1,
+        few_tokens=512,
         tiers=(
             Tier(
                 "small",
@@ -103,7 +106,7 @@ KERNELS: dict[Key, Kernel] = {
                 33,
                 1024,
                 prepares=True,
-                gate_up=Tiling(16, 256, 768, 0),
+                gate_up=Tiling(32, 256, 768, 0),
                 down=Tiling(16, 128, 448, 0),
             ),
             Tier(
@@ -120,7 +123,7 @@ KERNELS: dict[Key, Kernel] = {
                 1024,
                 prepares=True,
                 gate_up=Tiling(144, 256, 512, 0),
-                down=Tiling(128, 128, 448, 0),
+                down=Tiling(128, 128, 384, 0),
             ),
         ),
     ),
@@ -128,6 +131,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu",
         packed=True,
         row_multiple=1,
+        few_tokens=512,
         tiers=(
             Tier(
                 "small",
@@ -142,7 +146,7 @@ KERNELS: dict[Key, Kernel] = {
                 33,
                 1024,
                 prepares=True,
-                gate_up=Tiling(16, 256, 768, 0),
+                gate_up=Tiling(32, 256, 768, 0),
                 down=Tiling(16, 128, 448, 0),
             ),
             Tier(
@@ -159,7 +163,7 @@ KERNELS: dict[Key, Kernel] = {
                 1024,
                 prepares=True,
                 gate_up=Tiling(144, 256, 512, 0),
-                down=Tiling(144, 128, 448, 0),
+                down=Tiling(160, 128, 384, 0),
             ),
         ),
     ),
@@ -167,6 +171,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu",
         packed=True,
         row_multiple=1,
+        few_tokens=512,
         tiers=(
             Tier(
                 "small",
@@ -181,7 +186,7 @@ KERNELS: dict[Key, Kernel] = {
                 33,
                 1024,
                 prepares=True,
-                gate_up=Tiling(16, 256, 768, 0),
+                gate_up=Tiling(32, 256, 768, 0),
                 down=Tiling(16, 224, 448, 0),
             ),
             Tier(
@@ -190,7 +195,7 @@ KERNELS: dict[Key, Kernel] = {
                 1024,
                 prepares=True,
                 gate_up=Tiling(32, 256, 768, 0),
-                down=Tiling(32, 224, 448, 0),
+                down=Tiling(32, 224, 384, 0),
             ),
             Tier(
                 "huge",
@@ -198,7 +203,7 @@ KERNELS: dict[Key, Kernel] = {
                 1024,
                 prepares=True,
                 gate_up=Tiling(144, 256, 512, 0),
-                down=Tiling(128, 224, 448, 0),
+                down=Tiling(128, 224, 384, 0),
             ),
         ),
     ),
@@ -206,6 +211,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e257_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu",
         packed=True,
         row_multiple=1,
+        few_tokens=512,
         tiers=(
             Tier(
                 "small",
@@ -220,7 +226,7 @@ KERNELS: dict[Key, Kernel] = {
                 33,
                 1024,
                 prepares=True,
-                gate_up=Tiling(16, 256, 768, 0),
+                gate_up=Tiling(32, 256, 768, 0),
                 down=Tiling(16, 224, 448, 0),
             ),
             Tier(
@@ -229,7 +235,7 @@ KERNELS: dict[Key, Kernel] = {
                 1024,
                 prepares=True,
                 gate_up=Tiling(32, 256, 768, 0),
-                down=Tiling(32, 224, 448, 0),
+                down=Tiling(32, 224, 384, 0),
             ),
             Tier(
                 "huge",
@@ -237,7 +243,7 @@ KERNELS: dict[Key, Kernel] = {
                 1024,
                 prepares=True,
                 gate_up=Tiling(144, 256, 512, 0),
-                down=Tiling(128, 224, 448, 0),
+                down=Tiling(128, 224, 384, 0),
             ),
         ),
     ),
@@ -245,6 +251,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu",
         packed=True,
         row_multiple=1,
+        few_tokens=512,
         tiers=(
             Tier(
                 "small",
@@ -268,7 +275,7 @@ KERNELS: dict[Key, Kernel] = {
                 1024,
                 prepares=True,
                 gate_up=Tiling(144, 256, 512, 0),
-                down=Tiling(144, 224, 448, 0),
+                down=Tiling(160, 224, 384, 0),
             ),
         ),
     ),
@@ -276,6 +283,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu",
         packed=True,
         row_multiple=1,
+        few_tokens=512,
         tiers=(
             Tier(
                 "small",
@@ -299,7 +307,15 @@ KERNELS: dict[Key, Kernel] = {
                 1024,
                 prepares=True,
                 gate_up=Tiling(144, 256, 512, 0),
-                down=Tiling(144, 224, 448, 0),
+                down=Tiling(160, 224, 512, 0),
+            ),
+            Tier(
+                "huge",
+                513,
+                1024,
+                prepares=True,
+                gate_up=Tiling(144, 256, 512, 0),
+                down=Tiling(160, 224, 384, 0),
             ),
         ),
     ),
@@ -307,6 +323,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e385_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu",
         packed=True,
         row_multiple=1,
+        few_tokens=512,
         tiers=(
             Tier(
                 "small",
@@ -321,7 +338,7 @@ KERNELS: dict[Key, Kernel] = {
                 33,
                 1024,
                 prepares=True,
-                gate_up=Tiling(16, 256, 768, 0),
+                gate_up=Tiling(32, 256, 768, 0),
                 down=Tiling(16, 224, 448, 0),
             ),
             Tier(
@@ -330,7 +347,7 @@ KERNELS: dict[Key, Kernel] = {
                 1024,
                 prepares=True,
                 gate_up=Tiling(32, 256, 768, 0),
-                down=Tiling(32, 224, 448, 0),
+                down=Tiling(32, 224, 384, 0),
             ),
             Tier(
                 "huge",
@@ -338,7 +355,7 @@ KERNELS: dict[Key, Kernel] = {
                 1024,
                 prepares=True,
                 gate_up=Tiling(128, 256, 512, 0),
-                down=Tiling(128, 224, 448, 0),
+                down=Tiling(128, 224, 384, 0),
             ),
         ),
     ),
@@ -346,6 +363,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu",
         packed=True,
         row_multiple=1,
+        few_tokens=512,
         tiers=(
             Tier(
                 "small",
@@ -369,7 +387,7 @@ KERNELS: dict[Key, Kernel] = {
                 1024,
                 prepares=True,
                 gate_up=Tiling(80, 256, 512, 0),
-                down=Tiling(80, 128, 448, 0),
+                down=Tiling(80, 128, 384, 0),
             ),
             Tier(
                 "huge",
@@ -377,7 +395,7 @@ KERNELS: dict[Key, Kernel] = {
                 1024,
                 prepares=True,
                 gate_up=Tiling(144, 256, 512, 0),
-                down=Tiling(144, 128, 448, 0),
+                down=Tiling(160, 128, 384, 0),
             ),
         ),
     ),
@@ -385,6 +403,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu",
         packed=True,
         row_multiple=1,
+        few_tokens=512,
         tiers=(
             Tier(
                 "small",
@@ -408,7 +427,7 @@ KERNELS: dict[Key, Kernel] = {
                 1024,
                 prepares=True,
                 gate_up=Tiling(144, 256, 512, 0),
-                down=Tiling(128, 16, 448, 0),
+                down=Tiling(128, 16, 384, 0),
             ),
         ),
     ),
@@ -418,6 +437,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias",
         packed=False,
         row_multiple=128,
+        few_tokens=0,
         tiers=(
             Tier(
                 "small",
@@ -449,6 +469,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu",
         packed=False,
         row_multiple=128,
+        few_tokens=0,
         tiers=(
             Tier(
                 "small",
@@ -480,6 +501,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu",
         packed=False,
         row_multiple=128,
+        few_tokens=0,
         tiers=(
             Tier(
                 "small",
@@ -511,6 +533,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e257_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu",
         packed=False,
         row_multiple=128,
+        few_tokens=0,
         tiers=(
             Tier(
                 "small",
@@ -542,6 +565,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu",
         packed=False,
         row_multiple=128,
+        few_tokens=0,
         tiers=(
             Tier(
                 "small",
@@ -573,6 +597,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu",
         packed=False,
         row_multiple=128,
+        few_tokens=0,
         tiers=(
             Tier(
                 "small",
@@ -604,6 +629,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu",
         packed=False,
         row_multiple=128,
+        few_tokens=0,
         tiers=(
             Tier(
                 "small",
@@ -635,6 +661,7 @@ KERNELS: dict[Key, Kernel] = {
         "moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu",
         packed=False,
         row_multiple=128,
+        few_tokens=0,
         tiers=(
             Tier(
                 "small",

@@ -16,6 +16,7 @@ MOST_BYTES = 2**31 - 2**20  # Of activations, which the kernels reach by 31-bit 
 _STEP_SCALES = 8
 _PART_COLUMNS = 64
 _QUANTIZER_ELEMENTS = 8 * SORT_THREADS  # For each workgroup.
+_FEW_CHOICES, _FEW_ELEMENTS = 256, 32 * SORT_THREADS  # Likewise, in prepare_few.
 
 
 class Call:
@@ -42,6 +43,8 @@ class Call:
             self.gate_up_list = self._lists(1, choices, self.tier.gate_up.rows)
 
     def prepare(self, ids: torch.Tensor, weights: torch.Tensor, mask: torch.Tensor | None) -> None:
+        if self.tokens <= self.kernel.few_tokens:
+            return self._prepare_few(ids, weights, mask)
         sorters, span = sorter_spans(ids.numel())
         quantizers = ceil_div(self.x.numel(), _QUANTIZER_ELEMENTS) if self.stores_x else 0
         given = (ids, weights, mask, self.x, self.x_row_bytes, self.tokens, self.ids)
@@ -82,9 +85,20 @@ class Call:
         grid = (self.tier.down.workgroups, self.chunks, 1)
         self._run(f"down_{self.tier.name}", grid, self.tier.down, *args)
 
+    def _prepare_few(
+        self, ids: torch.Tensor, weights: torch.Tensor, mask: torch.Tensor | None
+    ) -> None:
+        sorters = 2 + ceil_div(ids.numel(), _FEW_CHOICES)
+        quantizers = ceil_div(self.x.numel(), _FEW_ELEMENTS) if self.stores_x else 0
+        given = (ids, weights, mask, self.x, self.x_row_bytes, self.tokens, self.ids)
+        blocks = (self.tier.gate_up.rows, self.tier.down.rows)
+        results = (self.gate_up_list, self.down_lists, self.routes, *self.inputs)
+        grid, tiling = (sorters + quantizers, 1, 1), Tiling(0, 0, SORT_THREADS, 0)
+        self._run("prepare_few", grid, tiling, *given, *blocks, *results)
+
     def _run(self, entry: str, grid: tuple[int, int, int], tiling: Tiling, *args: Argument) -> None:
         symbol, lds_bytes = f"{self.kernel.name}_{entry}", tiling.dynamic_lds_bytes
-        early = entry != "prepare"  # The first cannot know what ran before it.
+        early = not entry.startswith("prepare")  # The first cannot know what ran before it.
         self.backend.run(Launch(self.source, symbol, grid, tiling.threads, lds_bytes, args, early))
 
     def _meeting(self) -> tuple[torch.Tensor, ...]:

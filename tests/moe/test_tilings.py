@@ -3,18 +3,23 @@
 import pytest
 import torch
 
+from codegen.accuracy import relative_l2
+from codegen.families.moe.inputs import route
 from codegen.families.moe.plan import plan
 from codegen.families.moe.spec import MoeHints
 from codegen.targets import GFX950
-from tests.moe.support import assert_accurate, name, spec_text, variant, with_ids
+from tests.moe.support import assert_accurate, name, run, spec_text, variant, with_ids
 
 FEW = variant(experts=12, top_k=3, hidden=576, intermediate=512)
+DEEP = variant(experts=13, top_k=3, hidden=256, intermediate=1024)
 MANY = variant(experts=70, top_k=3, hidden=512, intermediate=256)
 WIDENED = variant(experts=12, top_k=3, hidden=320, intermediate=576, a_dtype="bf16", bias=True)
 CASES = [
     (FEW, 31, "routing"),
     (FEW, 128, "routing"),
     (FEW, 300, "staged"),
+    (FEW, 520, "staged"),
+    (DEEP, 500, "staged"),
     (MANY, 100, "direct"),
     (MANY, 300, "direct"),
     (WIDENED, 31, "routing"),
@@ -41,6 +46,19 @@ def form(spec, tokens):
 @pytest.mark.parametrize(("spec", "tokens", "expected"), CASES, ids=name)
 def test_every_form(generate_package, spec, tokens, expected):
     assert form(spec, tokens) == expected
-    package = generate_package(spec_text(FEW, MANY, WIDENED))
+    package = generate_package(spec_text(spec))
     _, launches = assert_accurate(package, with_ids(spec, awkward_ids(spec, tokens).contiguous()))
-    assert not any(launch.kernel.spills for launch in launches)
+    # An array that clang cannot keep in registers does not count as a spill.
+    assert not any(launch.kernel.spills or launch.kernel.scratch_bytes for launch in launches)
+
+
+def test_the_quick_sort_and_the_general_one_agree(generate_package):
+    """One more token, which chooses nothing, takes the batch past the quick sort's limit."""
+    package = generate_package(spec_text(FEW))
+    ids = route(FEW, 513)[0]
+    ids[-1] = -1
+    inputs = with_ids(FEW, ids)
+    fewer = inputs | {key: inputs[key][:-1] for key in ("x", "topk_ids", "topk_weights")}
+    (general, (first, *_)), (quick, (other, *_)) = run(package, inputs), run(package, fewer)
+    assert first.symbol.endswith("prepare") and other.symbol.endswith("prepare_few")
+    assert relative_l2(quick, general[:-1]) <= 1e-3

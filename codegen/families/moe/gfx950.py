@@ -4,15 +4,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 
-from ...arithmetic import round_up
+from ...arithmetic import ceil_div, round_up
 from ...family import Objection
 from ...targets import Target
 from .spec import MoeSpec
 from .tiling import SLICE_COLUMNS, Tiling, usual_run
 
 _STEP_ELEMS = 256
-_MOST_ROWS = 144
+_MOST_ROWS = {"gate_up": 144, "down": 160}
 _MOST_DIRECT_ROWS = 32  # Longer blocks pass through LDS in gate_up.
+_MOST_SHORT_ROWS = 64  # As in the kernels' `has_long_blocks`.
+_CHUNK_TOKENS = 1024
 _SHORT_RUN = 24  # The longest mean run that direct blocks suit.
 _DOWN_WAVES = 7  # The most whose step of weights fits in the 256 lines that a CU has in flight.
 _MOST_HELD = 208  # Registers of loads in flight. Past this clang spills, whatever the budget.
@@ -21,7 +23,18 @@ _MOST_HELD = 208  # Registers of loads in flight. Past this clang spills, whatev
 _MOST_ROUTED_TOKENS = 128
 _MOST_ROUTED_ROWS = 48
 _MOST_ROUTED_EXPERTS = 512
-_FEW_TOKENS = 32  # Here that is worth giving up direct blocks for.
+_ALWAYS_ROUTED_TOKENS = 32  # Here that is worth giving up direct blocks for.
+_MOST_SET_TOKENS = 512  # For the same sort in a launch of its own.
+
+
+def _down_waves(spec: MoeSpec, rows: int, tokens: int) -> int:
+    """Waves take turns at the sums, and a count that leaves no turn empty saves time."""
+    steps, copies = ceil_div(spec.intermediate, _STEP_ELEMS), max(_CHUNK_TOKENS // tokens, 1)
+    is_long = rows > _MOST_SHORT_ROWS
+    if is_long and spec.a_dtype == "mxfp4" and steps > 2 and not spec.bias:
+        return _DOWN_WAVES - 1  # The lines of h that it prefetches take a wave's place.
+    counts = (_DOWN_WAVES - 1, _DOWN_WAVES + is_long)
+    return next((count for count in counts if count % (copies * steps) == 0), _DOWN_WAVES)
 
 
 @dataclass(frozen=True)
@@ -38,16 +51,20 @@ class Gfx950Tiling(Tiling):
     def candidates(
         cls, spec: MoeSpec, target: Target, stage: str, tokens: int, given: Mapping[str, int]
     ) -> Iterator["Gfx950Tiling"]:
-        rows = min(round_up(usual_run(spec, tokens), cls.tile_rows), _MOST_ROWS)
+        rows = min(round_up(usual_run(spec, tokens), cls.tile_rows), _MOST_ROWS[stage])
         waves = [2 * target.simds, target.simds]
         if stage == "down":
-            waves[0] = _DOWN_WAVES
-        elif _FEW_TOKENS < tokens <= _SHORT_RUN * spec.experts / spec.top_k:
-            # With a wave to spare for it, a shared expert does not add a round.
-            rows, waves = min(rows, _MOST_DIRECT_ROWS), [3 * target.simds, *waves]
+            waves[0] = _down_waves(spec, rows, tokens)
+        elif _ALWAYS_ROUTED_TOKENS < tokens <= _SHORT_RUN * spec.experts / spec.top_k:
+            # With few blocks and a wave to spare for it, a shared expert does not add a round.
+            rows, waves = _MOST_DIRECT_ROWS, [3 * target.simds, *waves]
         for depth, count, fewer in product((2, 1), waves, range(0, rows, cls.tile_rows)):
             shape = {"rows": rows - fewer, "waves": count, "depth": depth, **given}
             yield cls(spec, target, stage, tokens=tokens, **shape)
+
+    @classmethod
+    def few_tokens(cls, spec: MoeSpec) -> int:
+        return _MOST_SET_TOKENS if spec.experts <= _MOST_ROUTED_EXPERTS else 0
 
     @property
     def members(self) -> Mapping[str, int]:
@@ -63,13 +80,13 @@ class Gfx950Tiling(Tiling):
 
     @property
     def chunk_tokens(self) -> int:
-        return 1024
+        return _CHUNK_TOKENS
 
     @property
     def routes(self) -> bool:
         return (
             self.stage == "gate_up"
-            and (self.tokens <= _FEW_TOKENS or self.rows > _MOST_DIRECT_ROWS)
+            and (self.tokens <= _ALWAYS_ROUTED_TOKENS or self.rows > _MOST_DIRECT_ROWS)
             and self.tokens <= _MOST_ROUTED_TOKENS
             and self.rows <= _MOST_ROUTED_ROWS
             and self.spec.experts <= _MOST_ROUTED_EXPERTS
@@ -150,7 +167,7 @@ class Gfx950Tiling(Tiling):
             steps = self._step_weights + self._step_registers
             # Whole pairs of steps make the simplest loop.
             uneven = self.spec.intermediate % (2 * _STEP_ELEMS) > 0 or self.spec.bias
-            return sums + steps + 64 * widens + 44 + 4 * self._tiles * uneven
+            return sums + steps + 64 * widens + 34 + 4 * self._tiles * uneven
         if self._loaders:
             multiplier = sums + self.depth * self._step_weights + 32 * widens
             return max(multiplier, held + self._loader_turns) + 44

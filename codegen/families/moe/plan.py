@@ -42,6 +42,10 @@ class MoePlan:
         return TILINGS[self.target.name].row_multiple
 
     @property
+    def few_tokens(self) -> int:
+        return TILINGS[self.target.name].few_tokens(self.spec)
+
+    @property
     def packed(self) -> bool:
         return self.spec.a_dtype == "mxfp4" and TILINGS[self.target.name].packs_activations
 

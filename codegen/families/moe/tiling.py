@@ -33,6 +33,11 @@ class Tiling:
         """For up to `tokens` tokens and with the `given` hints, the best first."""
         raise NotImplementedError
 
+    @classmethod
+    def few_tokens(cls, spec: MoeSpec) -> int:
+        """The most that `prepare_few` takes, if the target has it."""
+        return 0
+
     @property
     def members(self) -> Mapping[str, int]:
         """Those of the kernels' `Tiling`."""

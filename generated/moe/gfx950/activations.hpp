@@ -11,6 +11,8 @@ namespace ws::moe {
 template <class Config>
 constexpr bool kStoresInputs = Config::kActivationDtype == Dtype::mxfp4;
 
+constexpr u32 kLineBytes = 128;
+
 // A *piece* is 16 bytes of a block's values.
 template <class Config>
 constexpr u32 kBlockPieces = Config::kActivationDtype == Dtype::mxfp4 ? 1 : 4;
@@ -26,14 +28,6 @@ struct Operand {
   u32 scales;
 };
 
-template <class Config>
-struct Fragment {
-  u32x4 pieces[kPasses<Config>];
-  u32 scales;
-
-  WS_DEVICE Operand operand(int pass) const { return {pieces[pass], scales}; }
-};
-
 // Among a row's scales for one step, each lane's two are side by side.
 WS_DEVICE u32 place_of_scale(u32 block) { return block % 4 * 2 + block / 4 % 2; }
 
@@ -47,6 +41,10 @@ class StepScales {
   template <class T>
   WS_DEVICE T load(u32 offset, u32 step) const {
     return buffer_.load<T>(offset, step * rows_ * kStepBlocks);
+  }
+
+  WS_DEVICE Buffer part(u32 step, u32 first_row, u32 rows) const {
+    return buffer_.part((step * rows_ + first_row) * kStepBlocks, rows * kStepBlocks);
   }
 
   // For the eight elements from `column` of the row at `offset`. The last block pads the step.
@@ -112,7 +110,8 @@ class Inputs {
 
   // Stores eight elements, from `column`.
   WS_DEVICE void store(Place place, u32 column, quant::Quantized<u32> quantized) const {
-    values_.store(place.values + column / 2, quantized.codes);
+    // Written through while the sort runs, rather than written back when the launch ends.
+    values_.store<Cache::kCoherent>(place.values + column / 2, quantized.codes);
     scales_.store(place.scales, column, quantized.scale);
   }
 
@@ -137,24 +136,33 @@ class Intermediates {
         rows_(rows),
         scales_(scales, rows) {}
 
-  // Zeros come from a row that does not exist, and from past the end of K.
-  WS_DEVICE Fragment<Config> fetch(u32 row, bool exists, u32 step) const {
-    Fragment<Config> fragment = {};
-#pragma unroll
-    for (u32 pass = 0; pass < kPasses<Config>; ++pass) {
-      fragment.pieces[pass] = load_piece<u32x4>(row, exists, step, pass, lane_quarter());
+  // A block's part of a plane, or of a step's scales. Zeros lie past its rows, and past K's end.
+  struct Strip {
+    Buffer rows;
+    u32 own, tile_bytes;
+
+    template <class T>
+    WS_DEVICE T fetch(int tile) const {
+      return rows.load<T>(own + tile * tile_bytes);
     }
-    if constexpr (Config::kActivationDtype == Dtype::mxfp4) {
-      const u32 own = row * kStepBlocks + 2 * lane_quarter();
-      fragment.scales = scales_.template load<u16>(exists ? own : kNowhere, step);
+
+    // A word of its n-th cache line.
+    WS_DEVICE u32 touch(u32 n) const {
+      const u32 offset = n * kLineBytes, last = rows.bytes() - sizeof(u32);
+      return rows.load<u32>(offset < last + kLineBytes ? smaller(offset, last) : kNowhere);
     }
-    return fragment;
+  };
+
+  WS_DEVICE Strip pieces(const Block& block, u32 step, u32 pass) const {
+    const u32 group = 2 * step + pass / kPieces, pitch = pitch_of(group);
+    const u32 start = lane_quarter() * sizeof(u32x4);
+    return {values_.part(offset_of(group, pass % kPieces, block.first_row), block.rows * pitch),
+            opaque(start < pitch ? lane_row() * pitch + start : kNowhere), kTileRows * pitch};
   }
 
-  // A word from each cache line that has a step of a quantised row.
-  WS_DEVICE u32x4 touch(u32 row, bool exists, u32 step) const {
-    return {load_piece<u32>(row, exists, step, 0, 0), load_piece<u32>(row, exists, step, 1, 0),
-            scales_.template load<u32>(exists ? row * kStepBlocks : kNowhere, step), 0};
+  WS_DEVICE Strip scales(const Block& block, u32 step) const {
+    return {scales_.part(step, block.first_row, block.rows),
+            opaque(lane_row() * kStepBlocks + 2 * lane_quarter()), kTileRows * kStepBlocks};
   }
 
   // Stores a row's eight elements from `octet_column()` of a slice, which is one block wide.
@@ -172,16 +180,6 @@ class Intermediates {
   }
 
  private:
-  // `block` counts within the pass's group of four.
-  template <class T>
-  WS_DEVICE T load_piece(u32 row, bool exists, u32 step, u32 pass, u32 block) const {
-    pin_scalar(step);  // Or else each pass keeps scalar registers of its own.
-    const u32 group = 2 * step + pass / kPieces, start = block * sizeof(u32x4);
-    exists &= kBlocks % kStepBlocks == 0 || start < pitch_of(group);
-    return values_.load<T>(exists ? row * pitch_of(group) + start : kNowhere,
-                           offset_of(group, pass % kPieces, 0));
-  }
-
   // A row's bytes in each plane of a group of four blocks.
   static WS_DEVICE u32 pitch_of(u32 group) {
     const u32 blocks = kBlocks % kStepBlocks == 0 ? 4 : kBlocks - smaller(4 * group, kBlocks);

@@ -48,7 +48,11 @@ struct RoutingGateUp {
     if (__builtin_expect(part < kDies, false)) {
       const u32 wave = wave_index() * kDies + part;
       if (wave == kTiling.waves * kDies - 1) router.write_list(down_rows, down_list);
-      router.write_routes(schedule.layout, wave * kWaveLanes, kDies * kTiling.threads(), routes);
+      constexpr u32 kStride = kDies * kTiling.threads();
+      for (u32 first = wave * kWaveLanes; first < choices.count(); first += kStride) {
+        const u32 index = first + lane_index();
+        router.write_route(schedule.layout, {choices, index}, index, routes);
+      }
     }
     StagedGateUp<Config, kTiling, Schedule, Rows>{schedule, {w1, x, h}}.run();
   }

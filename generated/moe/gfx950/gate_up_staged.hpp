@@ -97,8 +97,7 @@ struct StagedGateUp {
 
   static WS_DEVICE void idle() {
     let_tokens_pass();
-#pragma unroll 1
-    for (u32 step = 0; step < kSteps + kTiling.depth; ++step) sync_workgroup();
+    pass_barriers(kSteps + kTiling.depth);
   }
 
   // Stored scales take turns of their own, in which a lane has one of its wave's rows.

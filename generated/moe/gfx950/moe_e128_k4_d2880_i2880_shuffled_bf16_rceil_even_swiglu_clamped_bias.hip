@@ -2,6 +2,7 @@
 // Template: templates/moe/kernel.hip.j2
 // Spec: moe/gpt_oss_120b.toml
 #include "entry.hpp"
+#include "prepare_few.hpp"
 
 struct moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias {
   static constexpr int kExperts = 128;
@@ -19,6 +20,7 @@ struct moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias {
 };
 
 WS_MOE_PREPARE(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias)
+WS_MOE_PREPARE_FEW(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, 512)
 WS_MOE_ROUTING_GATE_UP(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, small, .rows = 16, .waves = 8, .depth = 2, .loaders = 2, .routed_tokens = 32)
 WS_MOE_DOWN(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, small, .rows = 16, .waves = 7, .depth = 2)
 WS_MOE_GATE_UP(moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias, medium, .rows = 16, .waves = 8, .depth = 2)

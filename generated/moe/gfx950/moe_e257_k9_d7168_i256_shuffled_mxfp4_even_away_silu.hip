@@ -2,6 +2,7 @@
 // Template: templates/moe/kernel.hip.j2
 // Spec: moe/leaderboard.toml
 #include "entry.hpp"
+#include "prepare_few.hpp"
 
 struct moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu {
   static constexpr int kExperts = 257;
@@ -19,11 +20,12 @@ struct moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu {
 };
 
 WS_MOE_PREPARE(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu)
+WS_MOE_PREPARE_FEW(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, 512)
 WS_MOE_ROUTING_GATE_UP(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, small, .rows = 16, .waves = 8, .depth = 2, .loaders = 2, .routed_tokens = 32)
 WS_MOE_DOWN(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, small, .rows = 16, .waves = 7, .depth = 2)
-WS_MOE_GATE_UP(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, medium, .rows = 16, .waves = 12, .depth = 2)
+WS_MOE_GATE_UP(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, medium, .rows = 32, .waves = 12, .depth = 2)
 WS_MOE_DOWN(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, medium, .rows = 16, .waves = 7, .depth = 2)
 WS_MOE_GATE_UP(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, large, .rows = 32, .waves = 12, .depth = 2)
-WS_MOE_DOWN(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, large, .rows = 32, .waves = 7, .depth = 2)
+WS_MOE_DOWN(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, large, .rows = 32, .waves = 6, .depth = 2)
 WS_MOE_GATE_UP(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, huge, .rows = 144, .waves = 8, .depth = 2, .loaders = 2)
-WS_MOE_DOWN(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, huge, .rows = 128, .waves = 7, .depth = 2)
+WS_MOE_DOWN(moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu, huge, .rows = 128, .waves = 6, .depth = 2)

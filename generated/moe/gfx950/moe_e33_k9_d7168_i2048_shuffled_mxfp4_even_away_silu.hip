@@ -2,6 +2,7 @@
 // Template: templates/moe/kernel.hip.j2
 // Spec: moe/leaderboard.toml
 #include "entry.hpp"
+#include "prepare_few.hpp"
 
 struct moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu {
   static constexpr int kExperts = 33;
@@ -19,9 +20,10 @@ struct moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu {
 };
 
 WS_MOE_PREPARE(moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu)
+WS_MOE_PREPARE_FEW(moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu, 512)
 WS_MOE_ROUTING_GATE_UP(moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu, small, .rows = 16, .waves = 8, .depth = 2, .loaders = 2, .routed_tokens = 32)
 WS_MOE_DOWN(moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu, small, .rows = 16, .waves = 7, .depth = 2)
 WS_MOE_ROUTING_GATE_UP(moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu, medium, .rows = 48, .waves = 8, .depth = 2, .loaders = 4, .routed_tokens = 128)
 WS_MOE_DOWN(moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu, medium, .rows = 48, .waves = 7, .depth = 2)
 WS_MOE_GATE_UP(moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu, large, .rows = 144, .waves = 8, .depth = 2, .loaders = 2)
-WS_MOE_DOWN(moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu, large, .rows = 144, .waves = 7, .depth = 2)
+WS_MOE_DOWN(moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu, large, .rows = 160, .waves = 6, .depth = 2)

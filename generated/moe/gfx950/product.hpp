@@ -11,8 +11,7 @@ namespace ws::moe {
 // Calls `body` with each tile that holds some of `rows`, and with the first in any case.
 template <int kTiles, u32 kRows = kTileRows, int kTile = 0, class Body>
 WS_DEVICE void for_tiles(u32 rows, Body body) {
-  // Comparing again is cheaper than the way that clang keeps a condition.
-  if constexpr (kTile == 0) pin_scalar(rows = uniform(rows));
+  if constexpr (kTile == 0) rows = afresh(rows);
   [[clang::always_inline]] body(kTile);
   if constexpr (kTile + 1 < kTiles) {
     if (__builtin_expect((kTile + 1) * kRows < rows, true)) {

@@ -56,17 +56,15 @@ struct GateUpOperands {
 
   WS_DEVICE void write_tile(const Block& block, u32 slice, int tile, const typename P::Sums& sums,
                             const typename P::Sums& bias) const {
-    const auto total = [&](int half) {
-      return Config::kBias ? sums[half] + bias[half] : sums[half];
+    const auto total = [&](int first) {
+      f32x8 both;
+      both.lo = Config::kBias ? sums[first] + bias[first] : sums[first];
+      both.hi = Config::kBias ? sums[first + 1] + bias[first + 1] : sums[first + 1];
+      return both;
     };
-    f32x4 halves[2];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      halves[i / 4][i % 4] =
-          activate<Config::kActivation>(total(i / 4)[i % 4], total(2 + i / 4)[i % 4]);
-    }
+    const f32x8 values = activate<Config::kActivation>(total(0), total(2));
     const u32 row = tile * kTileRows + lane_row();
-    h.store(block.first_row + row, row < block.rows, slice, octet_of(halves[0], halves[1]));
+    h.store(block.first_row + row, row < block.rows, slice, octet_of(values.lo, values.hi));
   }
 };
 

@@ -33,7 +33,8 @@ class TokenSums {
   // rows l, l + 64, ... Their tokens all differ, so reads can go ahead of writes.
   WS_DEVICE void add(u32 rows, const Route* routes, const f32x4 (&products)[kTiles][2],
                      auto await_turn) const {
-    constexpr int kAtOnce = 2;
+    // Tiles. Where blocks end seldom, registers matter more than LDS's latency.
+    constexpr int kAtOnce = kTiles > 8 && Intermediates<Config>::kSteps > 2 ? 1 : 2;
     Target targets[kTiles];
     const auto look_up = [&](int first) {
 #pragma unroll
@@ -47,10 +48,9 @@ class TokenSums {
     };
     look_up(0);
     await_turn();
-#pragma unroll
-    for (int first = 0; first < kTiles; first += kAtOnce) {
-      if (first * kTileRows >= rows) break;
-      const int end = 2 * smaller(first + kAtOnce, kTiles);
+    if (rows == 0) return;
+    for_tiles<ceil_div(kTiles, kAtOnce), kAtOnce * kTileRows>(rows, [&](int group) {
+      const int first = group * kAtOnce, end = 2 * smaller(first + kAtOnce, kTiles);
       f32x4 before[2 * kTiles];
 #pragma unroll
       for (int i = 2 * first; i < end; ++i) before[i] = sum(i / 2, i % 2);
@@ -61,7 +61,7 @@ class TokenSums {
         sum(i / 2, i % 2) = before[i] + targets[i / 2].weight * products[i / 2][i % 2];
       }
       sync_wave();
-    }
+    });
   }
 
   // Stores go straight through L2, or else the launch would end by writing it back.

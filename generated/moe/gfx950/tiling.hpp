@@ -15,6 +15,14 @@ struct Tiling {
   u32 routed_tokens = 0;  // The most, if gate_up stands in for the launch that prepares.
 
   constexpr u32 threads() const { return waves * kWaveLanes; }
+
+  // Then the down stage reads several times more of h than of its weights.
+  constexpr bool has_long_blocks() const { return rows > 4 * kTileRows; }
 };
+
+WS_DEVICE void pass_barriers(u32 count) {
+#pragma unroll 1
+  for (; count > 0; --count) sync_workgroup();
+}
 
 }  // namespace ws::moe

@@ -10,24 +10,26 @@ namespace ws::moe {
 // x / (1 + e^-y), to about one unit in the last place: a larger error would more often move h
 // across a rounding boundary, and could change its code. It takes half the instructions of a
 // library's exponential and division, by never letting the factor fall below 10^-37.
-WS_DEVICE float times_sigmoid(float x, float y) {
+// T is float, or a vector of them where the target has packed arithmetic.
+template <class T>
+WS_DEVICE T times_sigmoid(T x, T y) {
   constexpr float kLog2E = 0x1.715476p0f, kLn2 = 0x1.62e43p-1f, kLn2Excess = 0x1.05c61p-29f;
-  y = larger(y, -86.f);
-  const float exponent = y * -kLog2E, power = fast_exp2(exponent);
-  const float remainder = multiply_add(exponent, kLn2Excess, multiply_add(exponent, -kLn2, -y));
-  const float divisor = 1 + multiply_add(power, remainder, power);
-  const float reciprocal = fast_reciprocal(divisor), quotient = x * reciprocal;
+  y = larger(y, T(-86));
+  const T exponent = y * -kLog2E, power = fast_exp2(exponent);
+  const T excess = multiply_add(exponent, T(-kLn2Excess), multiply_add(exponent, T(kLn2), y));
+  const T divisor = 1 + multiply_add(-power, excess, power);
+  const T reciprocal = fast_reciprocal(divisor), quotient = x * reciprocal;
   return multiply_add(multiply_add(-quotient, divisor, x), reciprocal, quotient);
 }
 
-template <Activation kActivation>
-WS_DEVICE float activate(float gate, float up) {
+template <Activation kActivation, class T>
+WS_DEVICE T activate(T gate, T up) {
   if constexpr (kActivation == Activation::silu) {
     return times_sigmoid(gate, gate) * up;
   } else {
     constexpr float kLimit = 7, kSharpness = 1.702f;
-    gate = gate > kLimit ? kLimit : gate;  // Written so that a NaN survives.
-    up = up > kLimit ? kLimit : up < -kLimit ? -kLimit : up;
+    gate = gate > kLimit ? T(kLimit) : gate;  // Written so that a NaN survives.
+    up = up > kLimit ? T(kLimit) : up < -kLimit ? T(-kLimit) : up;
     return times_sigmoid(gate, kSharpness * gate) * (up + 1);
   }
 }

@@ -18,6 +18,7 @@ using u32x4 = Vector<u32, 4>;
 using u32x8 = Vector<u32, 8>;
 using f32x2 = Vector<float, 2>;
 using f32x4 = Vector<float, 4>;
+using f32x8 = Vector<float, 8>;
 using f32x16 = Vector<float, 16>;
 
 constexpr int kWaveLanes = 64;
@@ -57,8 +58,12 @@ WS_DEVICE void pin(T& value) {
   asm volatile("" : "+v"(value));
 }
 
-// The same for a value in a scalar register.
-WS_DEVICE void pin_scalar(u32& value) { asm volatile("" : "+s"(value)); }
+// A uniform value, as if it were new. clang would otherwise keep whatever it derived from the value
+// before, such as a condition, which takes two scalar registers.
+WS_DEVICE u32 afresh(u32 value) {
+  pin(value);  // A scalar constraint fails to compile where clang has used the vector unit.
+  return uniform(value);
+}
 
 // Hides which bits of a lane's offset are zero. clang would add constants to it with ORs, which
 // do not fold into an instruction's offset, and keep each result in a register.
@@ -100,6 +105,24 @@ WS_DEVICE T rounded_product(T a, float b) {
 WS_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 WS_DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 WS_DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+
+// Element by element. Products and sums of these take one instruction for two elements.
+WS_DEVICE f32x8 larger(f32x8 a, f32x8 b) { return __builtin_elementwise_max(a, b); }
+WS_DEVICE f32x8 multiply_add(f32x8 a, f32x8 b, f32x8 c) {
+  return __builtin_elementwise_fma(a, b, c);
+}
+
+WS_DEVICE f32x8 fast_exp2(f32x8 x) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) x[i] = fast_exp2(x[i]);
+  return x;
+}
+
+WS_DEVICE f32x8 fast_reciprocal(f32x8 x) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) x[i] = fast_reciprocal(x[i]);
+  return x;
+}
 
 // On each 16-bit half of the words, as unsigned numbers.
 WS_DEVICE u32 larger_u16x2(u32 a, u32 b) {

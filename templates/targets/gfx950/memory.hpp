@@ -57,6 +57,13 @@ class Buffer {
  public:
   WS_DEVICE Buffer(const void* base, u32 bytes) : base_(const_cast<void*>(base)), bytes_(bytes) {}
 
+  WS_DEVICE u32 bytes() const { return bytes_; }
+
+  // Some of this range, which it must not leave.
+  WS_DEVICE Buffer part(u32 offset, u32 bytes) const {
+    return {static_cast<const u8*>(base_) + offset, bytes};
+  }
+
   // `step` is the same in all lanes and is added at no cost. Whether an access is past the end must
   // not depend on it: the ISA leaves it out of the check, and the hardware is reported not to.
   template <class T, Cache kCache = Cache::kKeep>
