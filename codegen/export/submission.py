@@ -12,6 +12,7 @@ from ..render import TEMPLATES
 from ..runtime.flags import DEVICE_FLAGS
 from ..selection import select
 from ..specs.loader import Catalog
+from .pruning import prune
 from .shapes import describe
 from .sources import HEADING, amalgamate
 from .tasks import Task
@@ -33,7 +34,9 @@ def make_submission(catalog: Catalog, out: Path, task: Task) -> str:
         raise UserError(f"{task.family}/leaderboard.toml has no `workloads` to export")
     by_sizes = {tuple(call.sizes.values()): call for call in calls}
     shapes = [describe(package, task, by_sizes[sizes]) for sizes in sorted(by_sizes)]
-    kernels = amalgamate(sorted({one.source for shape in shapes for one, _ in shape.launches}))
+    launches = [one for shape in shapes for one, _ in shape.launches]
+    kernels = amalgamate(sorted({one.source for one in launches}))
+    kernels = prune(kernels, {one.symbol for one in launches})
     _refuse(kernels, '"""', "which would end the string that holds the kernels")
     kinds = {one.kind for shape in shapes for one in shape.allocations.values()}
 

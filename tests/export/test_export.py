@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -19,6 +20,7 @@ from codegen.cli import main
 from codegen.errors import UserError
 from codegen.export import submission
 from codegen.export.tasks import TASKS
+from codegen.simulator import compile_kernel
 from codegen.simulator.memory import uninitialised
 from codegen.specs.loader import load_specs
 from tests.export.tasks import PROBLEMS, SHAPES
@@ -95,6 +97,16 @@ def test_a_submission_keeps_the_services_rules(name):
     imports = {node.names[0].name for node in nodes if isinstance(node, ast.Import)}
     imports |= {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     assert {name.partition(".")[0] for name in imports} <= {"torch", *sys.stdlib_module_names}
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_every_kernel_that_a_submission_launches_is_in_it(name, tmp_path):
+    """Running it reaches only a few of its shapes."""
+    text = export(name)
+    (kernels,) = re.findall(r'^KERNELS = r?"""\n?(.*?)"""', text, re.DOTALL | re.MULTILINE)
+    (tmp_path / "all.hip").write_text(kernels)
+    launched = set(re.findall(r'launch\(\s*"(\w+)"', text))
+    assert launched and launched <= set(compile_kernel(tmp_path / "all.hip").symbols)
 
 
 @pytest.mark.parametrize(
