@@ -97,7 +97,8 @@ def _launch_row(launch: LaunchEstimate) -> Row:
         "workgroups": math.prod(record.grid),
         "threads": record.block,
         "registers": record.kernel.vgprs + record.kernel.agprs,
-        "spills": record.kernel.spills,
+        # The compiler's count leaves out arrays that it could not keep in registers.
+        "spills": max(record.kernel.spills, record.kernel.scratch_bytes // 4),
         "lds_bytes": record.lds_bytes,
         "waves_per_simd": launch.waves_per_simd,
         "requested_bytes": record.bytes_read + record.bytes_written,

@@ -115,7 +115,8 @@ def _source(package: ModuleType, kernel: Kernel) -> Path:
 
 def _spilling(package: ModuleType, kernel: Kernel) -> str | None:
     code = compile_kernel(_source(package, kernel))
-    return next((s for s in code.symbols if code.kernel(s).spills), None)
+    entries = map(code.kernel, code.symbols)
+    return next((each.symbol for each in entries if each.spills or each.scratch_bytes), None)
 
 
 @functools.cache

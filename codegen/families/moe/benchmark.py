@@ -56,11 +56,12 @@ def search_space(
 ) -> Mapping[str, Sequence[int]]:
     """Only the tiers that some workload reaches."""
     reached = {tier_of(workload.tokens, target) for workload in workloads}
-    tile = TILINGS[target.name].tile_rows
+    kind = TILINGS[target.name]
     space: dict[str, Sequence[int]] = {}
     for tier in filter(reached.__contains__, TIERS):
         for stage in STAGES:
-            rows = [n * tile for n in (1, 2, 3, 4, 5, 9) if n * tile <= TIERS[tier][-1]]
-            options = {"rows": rows, "waves": [4, 8], "depth": [1, 2, 3]}
+            heights = (n * kind.tile_rows for n in (1, 2, 3, 4, 5, 9))
+            rows = [height for height in heights if height <= TIERS[tier][-1]]
+            options = {"rows": rows, **kind.tried}
             space |= {f"{tier}_{stage}_{key}": values for key, values in options.items()}
     return space

@@ -31,6 +31,7 @@ class Sm90Tiling(Tiling):
 
     tile_rows = 8
     packs_activations = False
+    tried: ClassVar = {"waves": (4, 8, 16), "depth": (3, 4, 5)}
     row_multiple: ClassVar[int] = _SPAN_BLOCKS * BLOCK
 
     @classmethod

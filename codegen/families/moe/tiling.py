@@ -1,7 +1,7 @@
 """One stage's shape in one tier, and what it takes of each target's registers and LDS."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -24,6 +24,7 @@ class Tiling:
     tile_rows: ClassVar[int]
     row_multiple: ClassVar[int] = 1  # If more, x and h lie padded in an order of the target's own.
     packs_activations: ClassVar[bool]
+    tried: ClassVar[Mapping[str, Sequence[int]]] = {"waves": (4, 8), "depth": (1, 2, 3)}  # By tune.
     tiers: ClassVar[tuple[str, ...]] = ("small", "medium", "large")  # The last has no limit.
 
     @classmethod
