@@ -41,6 +41,23 @@ def test_only_chosen_experts_are_read_even_past_4_gib(layers):
     assert down.bytes_read_by_argument[W2] == 2 * inputs["w2"][0].nbytes
 
 
+@pytest.mark.parametrize("tokens", [5, 40, 200])
+def test_no_weight_is_read_if_no_token_is_routed_here(layers, tokens):
+    inputs, launches = with_ids(VAST, [[-1] * 3] * tokens), []
+    with simulate(layers) as session:
+        simulated = session.run
+        session.run = lambda launch: (launches.append(launch), simulated(launch))
+        layers.mxfp4_moe(**inputs)
+    weights = {inputs[name].data_ptr() for name in ("w1", "w2", "w1_scale", "w2_scale")}
+    read = [
+        record.bytes_read_by_argument.get(position, 0)
+        for launch, record in zip(launches, session.launches, strict=True)
+        for position, argument in enumerate(launch.args)
+        if hasattr(argument, "data_ptr") and argument.data_ptr() in weights
+    ]
+    assert read == [0] * 4
+
+
 def scratch_bytes(package, inputs):
     with simulate(package) as session:
         launches = []
