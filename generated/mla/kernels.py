@@ -72,6 +72,15 @@ KERNELS: dict[Key, Kernel] = {
         pass_rows=16,
         part_bytes=32896,
     ),
+    Key("gfx950", 16, "bf16", "fp8_e4m3", 64, 512, 64, 1): Kernel(
+        "mla_h16_q1_bf16_fp8_d512r64_p64",
+        threads=512,
+        dynamic_lds_bytes=0,
+        workgroups=256,
+        resident=1,
+        pass_rows=16,
+        part_bytes=32896,
+    ),
     Key("gfx950", 16, "bf16", "mxfp4", 1, 512, 64, 1): Kernel(
         "mla_h16_q1_bf16_mxfp4_d512r64_p1",
         threads=768,
@@ -227,6 +236,15 @@ KERNELS: dict[Key, Kernel] = {
     ),
     Key("sm_90", 16, "bf16", "fp8_e4m3", 1, 512, 64, 1): Kernel(
         "mla_h16_q1_bf16_fp8_d512r64_p1",
+        threads=384,
+        dynamic_lds_bytes=95120,
+        workgroups=132,
+        resident=1,
+        pass_rows=16,
+        part_bytes=32896,
+    ),
+    Key("sm_90", 16, "bf16", "fp8_e4m3", 64, 512, 64, 1): Kernel(
+        "mla_h16_q1_bf16_fp8_d512r64_p64",
         threads=384,
         dynamic_lds_bytes=95120,
         workgroups=132,
