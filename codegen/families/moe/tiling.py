@@ -1,6 +1,7 @@
 """One stage's shape in one tier, and what it takes of each target's registers and LDS."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -13,7 +14,7 @@ SLICE_COLUMNS = 32
 
 
 @dataclass(frozen=True)
-class Tiling:
+class Tiling(ABC):
     spec: MoeSpec
     target: Target
     stage: str
@@ -28,11 +29,11 @@ class Tiling:
     tiers: ClassVar[tuple[str, ...]] = ("small", "medium", "large")  # The last has no limit.
 
     @classmethod
+    @abstractmethod
     def candidates(
         cls, spec: MoeSpec, target: Target, stage: str, tokens: int, given: Mapping[str, Any]
     ) -> Iterator["Tiling"]:
         """For up to `tokens` tokens and with the `given` hints, the best first."""
-        raise NotImplementedError
 
     @classmethod
     def few_tokens(cls, spec: MoeSpec) -> int:
@@ -40,9 +41,9 @@ class Tiling:
         return 0
 
     @property
+    @abstractmethod
     def members(self) -> Mapping[str, int]:
         """Those of the kernels' `Tiling`."""
-        raise NotImplementedError
 
     @property
     def routes(self) -> bool:
@@ -50,14 +51,14 @@ class Tiling:
         return False
 
     @property
+    @abstractmethod
     def workgroups(self) -> int:
         """In the down stage, for each chunk of tokens."""
-        raise NotImplementedError
 
     @property
+    @abstractmethod
     def chunk_tokens(self) -> int:
         """The most whose sums the down stage keeps in LDS."""
-        raise NotImplementedError
 
     @property
     def parts(self) -> int:
@@ -69,8 +70,9 @@ class Tiling:
         return self.waves * self.target.wave_lanes
 
     @property
+    @abstractmethod
     def lds_bytes(self) -> int:
-        raise NotImplementedError
+        """Of one workgroup."""
 
     def objections(self) -> Iterator[Objection]:
         """Their keys lack the tier and the stage."""
@@ -85,9 +87,9 @@ class Tiling:
             remedy = f"this needs {self.lds_bytes} bytes of LDS, of {target.lds_bytes}"
             yield Objection("depth", f"{remedy}; use fewer waves or less depth")
 
+    @abstractmethod
     def _registers(self) -> int:
         """An estimate of what each lane needs."""
-        raise NotImplementedError
 
 
 def usual_run(spec: MoeSpec, tokens: int) -> int:

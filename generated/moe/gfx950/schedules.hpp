@@ -7,14 +7,6 @@
 
 namespace ws::moe {
 
-// Most runs are one block, which spares a division.
-WS_DEVICE Block block_of(const Entry& entry, u32 index, u32 block_rows) {
-  if (__builtin_expect(entry.rows <= block_rows, true)) {
-    return {entry.expert, entry.first_row, entry.rows};
-  }
-  return entry.block(index - entry.first_block, block_rows);
-}
-
 // From the launch before.
 template <Tiling kTiling>
 struct PreparedSchedule {

@@ -2,10 +2,10 @@
 // Template: templates/moe/problem.hpp.j2
 // The terms and constants of a fused MoE kernel. sorter.hpp defines choices, rows, runs and blocks.
 //
-// The first launch sorts and quantises x. In the *gate_up* and *down* stages that follow, one wave
-// multiplies a block's rows by a *slice* of 32 rows of its expert's weights (in gate_up, one of
-// gate and one of up), going through K in *steps* of 256. Rows come in *tiles*, with four lanes to
-// a row. The down stage takes tokens in *chunks* whose sums fit in LDS.
+// Choices are sorted and x is quantised first, by a launch of their own or within *gate_up*. There
+// and in the *down* stage, a block's rows are multiplied by *slices* of 32 rows of its expert's
+// weights (in gate_up, of gate and of up), going through K in *steps*. Rows come in *tiles*, with
+// four lanes to a row. The down stage takes tokens in *chunks* whose sums fit in LDS.
 #pragma once
 
 #include "../../quant/sm_90/block.hpp"
@@ -65,6 +65,14 @@ struct alignas(16) Entry {
     return {expert, first_row + index * size, smaller(size, rows - index * size)};
   }
 };
+
+// Most runs are one block, which spares a division.
+WS_DEVICE Block block_of(const Entry& entry, u32 index, u32 block_rows) {
+  if (__builtin_expect(entry.rows <= block_rows, true)) {
+    return {entry.expert, entry.first_row, entry.rows};
+  }
+  return entry.block(index - entry.first_block, block_rows);
+}
 
 // The entries follow it in memory.
 struct alignas(16) List {

@@ -61,10 +61,4 @@ WS_DEVICE u32 slice_row() { return thread_index() % kGroupThreads / 4; }
 template <class T>
 WS_DEVICE T fetch_record(const T* record) { return load<T>(record); }
 
-// Most runs are one block, which spares two divisions.
-WS_DEVICE Block block_of(const Entry& entry, u32 index, u32 block_rows) {
-  if (entry.rows <= block_rows) [[likely]] return {entry.expert, entry.first_row, entry.rows};
-  return entry.block(index - entry.first_block, block_rows);
-}
-
 }  // namespace ws::moe
