@@ -87,6 +87,7 @@ class _Renderer:
             if source.suffix in (".py", ".cpp"):
                 path = PurePosixPath("_runtime", source.name)
                 yield self._copy(source, path, f"codegen/runtime/{source.name}")
+        yield from self._python("_aiter")
         yield from self._python("_device")
         for target in self.targets:
             # Users' kernels may include these two.
