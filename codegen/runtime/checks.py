@@ -12,6 +12,8 @@ import torch
 FP4_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 E8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 
+_FNUZ_REMEDY = ". fnuz is gfx942's FP8, whose bytes mean other values; quantise to OCP's e4m3fn"
+
 
 class UnsupportedError(ValueError):
     """The call is well formed, but this package has no kernel for it."""
@@ -24,7 +26,8 @@ def check_dtype(name: str, tensor: object, *dtypes: torch.dtype) -> torch.Tensor
             f"{name} must be a tensor of {_either(dtypes)}, not {type(tensor).__name__}"
         )
     if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {tensor.dtype}; expected {_either(dtypes)}")
+        remedy = _FNUZ_REMEDY if tensor.dtype == torch.float8_e4m3fnuz else ""
+        raise TypeError(f"{name} has dtype {tensor.dtype}; expected {_either(dtypes)}{remedy}")
     return tensor
 
 

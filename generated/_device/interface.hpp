@@ -13,5 +13,7 @@ constexpr u32 kScaleTileRows = 32;
 constexpr u32 kScaleTileBlocks = 8;
 // In a workgroup of `quantize_rows`.
 constexpr int kQuantizeThreads = 256;
+// The FP8 codes that a thread of `quantize_groups` writes.
+constexpr u32 kFp8ChunkElems = 16;
 
 }  // namespace ws::quant

@@ -14,6 +14,8 @@ SCALE_TILE_ROWS = 32
 SCALE_TILE_BLOCKS = 8
 # In a workgroup of `quantize_rows`.
 QUANTIZE_THREADS = 256
+# The FP8 codes that a thread of `quantize_groups` writes.
+FP8_CHUNK_ELEMS = 16
 
 
 class QuantizeRowsArguments(NamedTuple):

@@ -7,19 +7,20 @@ from .._runtime import checks
 
 
 def shuffle_weight(w: torch.Tensor) -> torch.Tensor:
-    """A copy of MXFP4 weights in the shuffled layout, equal to aiter's with layout (16, 16).
+    """A copy of MXFP4 or FP8 weights in the shuffled layout: aiter's with layout (16, 16).
 
     Args:
-        w: [..., N, K / 2], uint8 or float4_e2m1fn_x2, with N a multiple of 16 and K of 32.
+        w: [..., N, K / 2] of uint8 or float4_e2m1fn_x2, or [..., N, K] of float8_e4m3fn, with N a
+            multiple of 16 and rows a multiple of 16 bytes.
 
     Returns:
         The same shape and dtype. Every 16 rows by 16 bytes of `w` have become 256 bytes in a row.
     """
-    checks.check_dtype("w", w, *checks.FP4_DTYPES)
+    checks.check_dtype("w", w, *checks.FP4_DTYPES, torch.float8_e4m3fn)
     if w.dim() < 2 or w.shape[-2] % 16 or w.shape[-1] % 16:
         raise ValueError(
             f"w has shape {list(w.shape)}; expected [..., N, K / 2], "
-            "with N a multiple of 16 and K a multiple of 32"
+            "with N a multiple of 16 and K a multiple of 32; or of FP8, [..., N, K] in 16s"
         )
     tiles = w.view(torch.uint8).unflatten(-1, (w.shape[-1] // 16, 16))
     tiles = tiles.unflatten(-3, (w.shape[-2] // 16, 16))

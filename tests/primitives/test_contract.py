@@ -128,6 +128,7 @@ def test_exact_float_arithmetic(probe):
 
     gives("vector_arithmetic", FLOATS, (X + Z) * 2 - Y, (Y + W) * 2 - X)
     gives("round_up", FLOATS, each(math.ceil, X))
+    gives("magnitude", FLOATS, abs(X))
     gives("square_root", abs(FLOATS), each(math.sqrt, abs(X)))
     gives("reduce_wave", FLOATS, over(X, probe.lanes, combine=np.max))
     holes = np.where(WORDS % 5 == 0, np.float32("nan"), FLOATS)
@@ -187,6 +188,7 @@ def test_fp8_is_ocp_e4m3(probe):
     inputs[:126, 0] = (grid[1:] + grid[:-1]) / 2
     expected = nearest(abs(inputs), grid) + 128 * np.signbit(inputs)
     probe.gives("pack_fp8_saturating", *expected.T, inputs=inputs, dtype=np.uint8)
+    probe.gives("pack_fp8", *expected.T, inputs=inputs.clip(-464, 464), dtype=np.uint8)
 
 
 def test_fp4_rounds_to_even_and_saturates(probe):

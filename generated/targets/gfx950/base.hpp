@@ -104,6 +104,7 @@ WS_DEVICE void wait_states() {
 
 WS_DEVICE float smaller(float a, float b) { return __builtin_fminf(a, b); }
 WS_DEVICE float larger(float a, float b) { return __builtin_fmaxf(a, b); }
+WS_DEVICE float magnitude(float x) { return __builtin_fabsf(x); }
 
 WS_DEVICE u32 bit_width(u32 x) { return x ? 32 - __builtin_clz(x) : 0; }
 WS_DEVICE int count_bits(u64 mask) { return __builtin_popcountll(mask); }
