@@ -34,6 +34,24 @@ class alignas(8) Mbarrier {
                  : "memory");
   }
 
+  // Arrives, and makes the phase wait for that many bytes of bulk copies too.
+  WS_DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 :
+                 : "r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  // Starts a bulk copy, whose bytes are counted here. The addresses and the size are multiples of
+  // 16. wgmma may read what it brings with no fence.
+  WS_DEVICE void copy_bulk(void* shared, const void* global, u32 bytes) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1], %2, [%3];"
+                 :
+                 : "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(this))
+                 : "memory");
+  }
+
   // Waits until phase number `phase` has completed. Only its parity is tested, so it must be the
   // current phase or the one before.
   WS_DEVICE void wait(u32 phase) const {

@@ -59,6 +59,14 @@ WS_DEVICE void stmatrix_x4(void* row, u32x4 words) {
                : "memory");
 }
 
+// The opposite of ldmatrix_x4_trans.
+WS_DEVICE void stmatrix_x4_trans(void* row, u32x4 words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(shared_address(row)), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
 // Transposes an 8 x 8 matrix of 16-bit values, of which a lane has columns 2g and 2g + 1 of row i.
 WS_DEVICE u32 movmatrix_trans(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

@@ -8,6 +8,7 @@
 
 #include "base.hpp"
 #include "memory.hpp"
+#include "widths.hpp"
 
 namespace ws {
 
@@ -79,88 +80,35 @@ WS_DEVICE void wgmma_wait_group() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(kPending) : "memory");
 }
 
-// PTX lists every accumulator register. These give the placeholders and the operands for n tiles.
-#define WS_NAMES1 "%0, %1, %2, %3"
-#define WS_NAMES2 WS_NAMES1 ", %4, %5, %6, %7"
-#define WS_NAMES3 WS_NAMES2 ", %8, %9, %10, %11"
-#define WS_NAMES4 WS_NAMES3 ", %12, %13, %14, %15"
-#define WS_NAMES5 WS_NAMES4 ", %16, %17, %18, %19"
-#define WS_NAMES6 WS_NAMES5 ", %20, %21, %22, %23"
-#define WS_NAMES7 WS_NAMES6 ", %24, %25, %26, %27"
-#define WS_NAMES8 WS_NAMES7 ", %28, %29, %30, %31"
-#define WS_NAMES9 WS_NAMES8 ", %32, %33, %34, %35"
-#define WS_NAMES10 WS_NAMES9 ", %36, %37, %38, %39"
-#define WS_NAMES11 WS_NAMES10 ", %40, %41, %42, %43"
-#define WS_NAMES12 WS_NAMES11 ", %44, %45, %46, %47"
-#define WS_NAMES13 WS_NAMES12 ", %48, %49, %50, %51"
-#define WS_NAMES14 WS_NAMES13 ", %52, %53, %54, %55"
-#define WS_NAMES15 WS_NAMES14 ", %56, %57, %58, %59"
-#define WS_NAMES16 WS_NAMES15 ", %60, %61, %62, %63"
-#define WS_NAMES17 WS_NAMES16 ", %64, %65, %66, %67"
-#define WS_NAMES18 WS_NAMES17 ", %68, %69, %70, %71"
-#define WS_NAMES19 WS_NAMES18 ", %72, %73, %74, %75"
-#define WS_NAMES20 WS_NAMES19 ", %76, %77, %78, %79"
-#define WS_TILE(n) \
-  "+f"(accumulators[n].x), "+f"(accumulators[n].y), "+f"(accumulators[n].z), "+f"(accumulators[n].w)
-#define WS_SUMS1 WS_TILE(0)
-#define WS_SUMS2 WS_SUMS1, WS_TILE(1)
-#define WS_SUMS3 WS_SUMS2, WS_TILE(2)
-#define WS_SUMS4 WS_SUMS3, WS_TILE(3)
-#define WS_SUMS5 WS_SUMS4, WS_TILE(4)
-#define WS_SUMS6 WS_SUMS5, WS_TILE(5)
-#define WS_SUMS7 WS_SUMS6, WS_TILE(6)
-#define WS_SUMS8 WS_SUMS7, WS_TILE(7)
-#define WS_SUMS9 WS_SUMS8, WS_TILE(8)
-#define WS_SUMS10 WS_SUMS9, WS_TILE(9)
-#define WS_SUMS11 WS_SUMS10, WS_TILE(10)
-#define WS_SUMS12 WS_SUMS11, WS_TILE(11)
-#define WS_SUMS13 WS_SUMS12, WS_TILE(12)
-#define WS_SUMS14 WS_SUMS13, WS_TILE(13)
-#define WS_SUMS15 WS_SUMS14, WS_TILE(14)
-#define WS_SUMS16 WS_SUMS15, WS_TILE(15)
-#define WS_SUMS17 WS_SUMS16, WS_TILE(16)
-#define WS_SUMS18 WS_SUMS17, WS_TILE(17)
-#define WS_SUMS19 WS_SUMS18, WS_TILE(18)
-#define WS_SUMS20 WS_SUMS19, WS_TILE(19)
-#define WS_WGMMA(tiles, columns, inputs)                                           \
-  if constexpr (kTaken == tiles) {                                                 \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 " \
-                 "{" WS_NAMES##tiles "}, " inputs ", 1, 1, 1, 0;"                  \
-                 : WS_SUMS##tiles                                                  \
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.bits()));         \
-  }
+// How many of `tiles` one instruction takes.
+constexpr u32 wgmma_tiles(u32 tiles) {
+  return tiles <= 20 || tiles == 22 || tiles == 24 || tiles == 32 ? tiles : 16;
+}
 
 // accumulators += A B, for kTiles tiles of B. A wgmma of fewer than three tiles takes as long as
 // one of three.
 template <u32 kTiles>
 WS_DEVICE void wgmma_bf16(u32x4 a, TileDescriptor b, f32x4* accumulators) {
-  constexpr u32 kTaken = kTiles <= 20 ? kTiles : 16;
-  WS_WGMMA(1, 8, "{%4, %5, %6, %7}, %8")
-  WS_WGMMA(2, 16, "{%8, %9, %10, %11}, %12")
-  WS_WGMMA(3, 24, "{%12, %13, %14, %15}, %16")
-  WS_WGMMA(4, 32, "{%16, %17, %18, %19}, %20")
-  WS_WGMMA(5, 40, "{%20, %21, %22, %23}, %24")
-  WS_WGMMA(6, 48, "{%24, %25, %26, %27}, %28")
-  WS_WGMMA(7, 56, "{%28, %29, %30, %31}, %32")
-  WS_WGMMA(8, 64, "{%32, %33, %34, %35}, %36")
-  WS_WGMMA(9, 72, "{%36, %37, %38, %39}, %40")
-  WS_WGMMA(10, 80, "{%40, %41, %42, %43}, %44")
-  WS_WGMMA(11, 88, "{%44, %45, %46, %47}, %48")
-  WS_WGMMA(12, 96, "{%48, %49, %50, %51}, %52")
-  WS_WGMMA(13, 104, "{%52, %53, %54, %55}, %56")
-  WS_WGMMA(14, 112, "{%56, %57, %58, %59}, %60")
-  WS_WGMMA(15, 120, "{%60, %61, %62, %63}, %64")
-  WS_WGMMA(16, 128, "{%64, %65, %66, %67}, %68")
-  WS_WGMMA(17, 136, "{%68, %69, %70, %71}, %72")
-  WS_WGMMA(18, 144, "{%72, %73, %74, %75}, %76")
-  WS_WGMMA(19, 152, "{%76, %77, %78, %79}, %80")
-  WS_WGMMA(20, 160, "{%80, %81, %82, %83}, %84")
+  constexpr u32 kTaken = wgmma_tiles(kTiles);
+  WS_ANY_WIDTH("k16.f32.bf16.bf16", "1, 1, 1, 0")
   if constexpr (kTiles > kTaken) {
     wgmma_bf16<kTiles - kTaken>(a, b.at(kTaken), accumulators + kTaken);
   }
 }
 
-#undef WS_WGMMA
+// accumulators = A B, or with kAdds accumulators += A B, on e4m3 and for 32 of K. A register of A
+// is four values where mma_m16n8k16's is two, and a tile of B has 128 of K. Sums keep only about 14
+// bits, so add them to fp32 totals every few instructions.
+template <u32 kTiles, bool kAdds>
+WS_DEVICE void wgmma_fp8(u32x4 a, TileDescriptor b, f32x4* accumulators) {
+  constexpr u32 kTaken = wgmma_tiles(kTiles);
+  static_assert(kTaken == kTiles);
+  if constexpr (kAdds) {
+    WS_ANY_WIDTH("k32.f32.e4m3.e4m3", "1, 1, 1")
+  } else {
+    WS_ANY_WIDTH("k32.f32.e4m3.e4m3", "0, 1, 1")
+  }
+}
 
 // accumulators = A B, or with kAdds accumulators += A B, for 8 tiles of B. A lies in LDS too, a row
 // to a line.
@@ -183,23 +131,20 @@ WS_DEVICE void wgmma_bf16_n128_trans(u32x4 a, TileDescriptor b, f32x4* accumulat
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(bits));
 }
 
-#define WS_WGMMA(tiles, columns, inputs)                                                          \
-  if constexpr (kTiles == tiles) {                                                                \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.f16.f16 "                  \
-                 "{" WS_NAMES##tiles "}, " inputs ";"                                             \
-                 : WS_SUMS##tiles                                                                 \
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.bits()), "n"(int(kTransposed))); \
-  }
-
-// In half precision, for 8 kTiles columns.
+// As wgmma_bf16, in half precision.
 template <u32 kTiles, bool kTransposed>
 WS_DEVICE void wgmma_half(u32x4 a, TileDescriptor b, f32x4* accumulators) {
-  static_assert(kTiles == 4 || kTiles == 8);
-  WS_WGMMA(4, 32, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21")
-  WS_WGMMA(8, 64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37")
+  constexpr u32 kTaken = wgmma_tiles(kTiles);
+  static_assert(kTaken == kTiles);
+  if constexpr (kTransposed) {
+    WS_ANY_WIDTH("k16.f32.f16.f16", "1, 1, 1, 1")
+  } else {
+    WS_ANY_WIDTH("k16.f32.f16.f16", "1, 1, 1, 0")
+  }
 }
 
-#undef WS_WGMMA
+#undef WS_ANY_WIDTH
+#undef WS_WIDTH
 
 // The names under which these were released.
 constexpr u32 kGroupWaves = kWarpgroupWaves, kGroupThreads = kWarpgroupThreads;
