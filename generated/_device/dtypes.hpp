@@ -5,7 +5,7 @@
 
 namespace ws::dtypes {
 
-enum class Dtype { bf16, fp16, fp32, mxfp4 };
+enum class Dtype { bf16, fp16, fp32, mxfp4, mxfp8, fp8_e4m3 };
 
 // Kernels hold values as their bits. A `Quad` is four of them.
 template <Dtype kDtype>

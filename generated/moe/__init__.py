@@ -2,7 +2,7 @@
 # Template: templates/moe/__init__.py
 """Mixture of experts."""
 
-from .fused import mxfp4_moe
+from .fused import fp8_moe, mxfp4_moe
 from .sort import moe_sort, moe_sort_scales
 
-__all__ = ["moe_sort", "moe_sort_scales", "mxfp4_moe"]
+__all__ = ["fp8_moe", "moe_sort", "moe_sort_scales", "mxfp4_moe"]

@@ -23,7 +23,7 @@ class Tier(NamedTuple):
 class Plan(NamedTuple):
     """A tier that is left out would only repeat the one before it."""
 
-    packed: bool  # Whether activations lie in scratch memory as MXFP4, rather than bf16.
+    operand_bits: int  # Of an activation in scratch memory. Under 16, it has scales too.
     gate_up_workgroups: int
     window_tokens: int  # The most in a window. A tier of fewer tokens has room for all its own.
     small: Tier
@@ -54,13 +54,14 @@ KERNELS.defaults = {
     "x_dtype": "bf16",
     "out_dtype": "bf16",
     "batch_invariant": False,
+    "w_dtype": "mxfp4",
 }
 
 # fmt: off
 KERNELS.add("gfx950/moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias.hip",
     dict(experts=128, top_k=4, hidden=2880, intermediate=2880, layout="shuffled",
     scale_rule="rceil", ties="even", activation="swiglu_clamped", bias=True, a_dtype="bf16"),
-    Plan(packed=False, gate_up_workgroups=256, window_tokens=1024, small=Tier(sorts=1,
+    Plan(operand_bits=16, gate_up_workgroups=256, window_tokens=1024, small=Tier(sorts=1,
     gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=448, down_workgroups=96),
     medium=Tier(sorts=0, gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=448,
     down_workgroups=96), large=Tier(sorts=0, gate_up_rows=16, gate_up_threads=512, down_rows=32,
@@ -69,7 +70,7 @@ KERNELS.add("gfx950/moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clam
 KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interleave_pad128x192.hip",
     dict(experts=128, top_k=4, hidden=3072, intermediate=3072, layout="shuffled",
     scale_rule="rceil", ties="even", activation="swiglu_clamped", bias=True, a_dtype="bf16",
-    gate_mode="interleave", hidden_pad=128, intermediate_pad=192), Plan(packed=False,
+    gate_mode="interleave", hidden_pad=128, intermediate_pad=192), Plan(operand_bits=16,
     gate_up_workgroups=256, window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16,
     gate_up_threads=512, down_rows=16, down_threads=448, down_workgroups=96), medium=Tier(sorts=0,
     gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=448, down_workgroups=96),
@@ -79,7 +80,7 @@ KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interlea
 KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interleave_pad192x192.hip",
     dict(experts=128, top_k=4, hidden=3072, intermediate=3072, layout="shuffled",
     scale_rule="rceil", ties="even", activation="swiglu_clamped", bias=True, a_dtype="bf16",
-    gate_mode="interleave", hidden_pad=192, intermediate_pad=192), Plan(packed=False,
+    gate_mode="interleave", hidden_pad=192, intermediate_pad=192), Plan(operand_bits=16,
     gate_up_workgroups=256, window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16,
     gate_up_threads=512, down_rows=16, down_threads=448, down_workgroups=96), medium=Tier(sorts=0,
     gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=448, down_workgroups=96),
@@ -88,7 +89,7 @@ KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interlea
     down_threads=448, down_workgroups=96), few_tokens=512, xcds=8))
 KERNELS.add("gfx950/moe_e128_k8_d4096_i384_plain_mxfp4_rceil_even_silu.hip", dict(experts=128,
     top_k=8, hidden=4096, intermediate=384, layout="plain", scale_rule="rceil", ties="even",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=True, gate_up_workgroups=256,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
     window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16,
     down_threads=448, down_workgroups=128), medium=Tier(sorts=0, gate_up_rows=16,
     gate_up_threads=768, down_rows=16, down_threads=448, down_workgroups=128), large=Tier(sorts=0,
@@ -97,7 +98,7 @@ KERNELS.add("gfx950/moe_e128_k8_d4096_i384_plain_mxfp4_rceil_even_silu.hip", dic
     down_workgroups=128), few_tokens=512, xcds=8))
 KERNELS.add("gfx950/moe_e128_k8_d4096_i384_shuffled_mxfp4_rceil_even_silu.hip", dict(experts=128,
     top_k=8, hidden=4096, intermediate=384, layout="shuffled", scale_rule="rceil", ties="even",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=True, gate_up_workgroups=256,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
     window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16,
     down_threads=448, down_workgroups=128), medium=Tier(sorts=0, gate_up_rows=32,
     gate_up_threads=768, down_rows=16, down_threads=448, down_workgroups=128), large=Tier(sorts=0,
@@ -106,7 +107,7 @@ KERNELS.add("gfx950/moe_e128_k8_d4096_i384_shuffled_mxfp4_rceil_even_silu.hip", 
     down_workgroups=128), few_tokens=512, xcds=8))
 KERNELS.add("gfx950/moe_e256_k8_d7168_i256_shuffled_mxfp4_rceil_even_silu.hip", dict(experts=256,
     top_k=8, hidden=7168, intermediate=256, layout="shuffled", scale_rule="rceil", ties="even",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=True, gate_up_workgroups=256,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
     window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16,
     down_threads=448, down_workgroups=224), medium=Tier(sorts=0, gate_up_rows=32,
     gate_up_threads=768, down_rows=16, down_threads=448, down_workgroups=224), large=Tier(sorts=0,
@@ -115,7 +116,7 @@ KERNELS.add("gfx950/moe_e256_k8_d7168_i256_shuffled_mxfp4_rceil_even_silu.hip", 
     down_workgroups=224), few_tokens=512, xcds=8))
 KERNELS.add("gfx950/moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu.hip", dict(experts=257,
     top_k=9, hidden=4096, intermediate=1024, layout="shuffled", scale_rule="even", ties="away",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=True, gate_up_workgroups=256,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
     window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16,
     down_threads=448, down_workgroups=128), medium=Tier(sorts=0, gate_up_rows=32,
     gate_up_threads=768, down_rows=16, down_threads=448, down_workgroups=128), large=Tier(sorts=0,
@@ -124,7 +125,7 @@ KERNELS.add("gfx950/moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu.hip", 
     down_workgroups=128), few_tokens=512, xcds=8))
 KERNELS.add("gfx950/moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu.hip", dict(experts=257,
     top_k=9, hidden=7168, intermediate=256, layout="shuffled", scale_rule="even", ties="away",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=True, gate_up_workgroups=256,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
     window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16,
     down_threads=448, down_workgroups=224), medium=Tier(sorts=0, gate_up_rows=32,
     gate_up_threads=768, down_rows=16, down_threads=448, down_workgroups=224), large=Tier(sorts=0,
@@ -133,7 +134,7 @@ KERNELS.add("gfx950/moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu.hip", d
     down_workgroups=224), few_tokens=512, xcds=8))
 KERNELS.add("gfx950/moe_e257_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu.hip", dict(experts=257,
     top_k=9, hidden=7168, intermediate=256, layout="shuffled", scale_rule="rceil", ties="even",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=True, gate_up_workgroups=256,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
     window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16,
     down_threads=448, down_workgroups=224), medium=Tier(sorts=0, gate_up_rows=32,
     gate_up_threads=768, down_rows=16, down_threads=448, down_workgroups=224), large=Tier(sorts=0,
@@ -142,7 +143,7 @@ KERNELS.add("gfx950/moe_e257_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu.hip", 
     down_workgroups=224), few_tokens=512, xcds=8))
 KERNELS.add("gfx950/moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu.hip", dict(experts=33,
     top_k=9, hidden=7168, intermediate=2048, layout="shuffled", scale_rule="even", ties="away",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=True, gate_up_workgroups=256,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
     window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16,
     down_threads=448, down_workgroups=224), medium=Tier(sorts=1, gate_up_rows=48,
     gate_up_threads=512, down_rows=48, down_threads=448, down_workgroups=224), large=Tier(sorts=0,
@@ -150,7 +151,7 @@ KERNELS.add("gfx950/moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu.hip", d
     few_tokens=512, xcds=8))
 KERNELS.add("gfx950/moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu.hip", dict(experts=33,
     top_k=9, hidden=7168, intermediate=512, layout="shuffled", scale_rule="even", ties="away",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=True, gate_up_workgroups=256,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
     window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16,
     down_threads=448, down_workgroups=224), medium=Tier(sorts=1, gate_up_rows=48,
     gate_up_threads=512, down_rows=48, down_threads=448, down_workgroups=224), large=Tier(sorts=0,
@@ -159,7 +160,7 @@ KERNELS.add("gfx950/moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu.hip", di
     down_workgroups=224), few_tokens=512, xcds=8))
 KERNELS.add("gfx950/moe_e385_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu.hip", dict(experts=385,
     top_k=9, hidden=7168, intermediate=256, layout="shuffled", scale_rule="rceil", ties="even",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=True, gate_up_workgroups=256,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
     window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16,
     down_threads=448, down_workgroups=224), medium=Tier(sorts=0, gate_up_rows=32,
     gate_up_threads=768, down_rows=16, down_threads=448, down_workgroups=224), large=Tier(sorts=0,
@@ -168,7 +169,7 @@ KERNELS.add("gfx950/moe_e385_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu.hip", 
     down_workgroups=224), few_tokens=512, xcds=8))
 KERNELS.add("gfx950/moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu.hip", dict(experts=65,
     top_k=7, hidden=4096, intermediate=1536, layout="shuffled", scale_rule="even", ties="away",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=True, gate_up_workgroups=256,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
     window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16,
     down_threads=448, down_workgroups=128), medium=Tier(sorts=0, gate_up_rows=32,
     gate_up_threads=768, down_rows=32, down_threads=448, down_workgroups=128), large=Tier(sorts=0,
@@ -177,7 +178,7 @@ KERNELS.add("gfx950/moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu.hip", d
     down_workgroups=128), few_tokens=512, xcds=8))
 KERNELS.add("gfx950/moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu.hip", dict(experts=8, top_k=3,
     hidden=512, intermediate=256, layout="shuffled", scale_rule="even", ties="away",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=True, gate_up_workgroups=256,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
     window_tokens=1024, small=Tier(sorts=1, gate_up_rows=32, gate_up_threads=512, down_rows=32,
     down_threads=448, down_workgroups=16), medium=Tier(sorts=0, gate_up_rows=64,
     gate_up_threads=512, down_rows=64, down_threads=448, down_workgroups=16), large=Tier(sorts=0,
@@ -186,7 +187,7 @@ KERNELS.add("gfx950/moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu.hip", dict
 KERNELS.add("sm_90/moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias.hip",
     dict(experts=128, top_k=4, hidden=2880, intermediate=2880, layout="shuffled",
     scale_rule="rceil", ties="even", activation="swiglu_clamped", bias=True, a_dtype="bf16"),
-    Plan(packed=False, gate_up_workgroups=132, window_tokens=512, small=Tier(sorts=0,
+    Plan(operand_bits=16, gate_up_workgroups=132, window_tokens=512, small=Tier(sorts=0,
     gate_up_rows=8, gate_up_threads=640, down_rows=8, down_threads=640, down_workgroups=90,
     gate_up_lds=216064, down_lds=223232, partials=1056), medium=Tier(sorts=0, gate_up_rows=8,
     gate_up_threads=640, down_rows=8, down_threads=640, down_workgroups=90, gate_up_lds=216064,
@@ -198,7 +199,7 @@ KERNELS.add("sm_90/moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamp
 KERNELS.add("sm_90/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interleave_pad128x192.hip",
     dict(experts=128, top_k=4, hidden=3072, intermediate=3072, layout="shuffled",
     scale_rule="rceil", ties="even", activation="swiglu_clamped", bias=True, a_dtype="bf16",
-    gate_mode="interleave", hidden_pad=128, intermediate_pad=192), Plan(packed=False,
+    gate_mode="interleave", hidden_pad=128, intermediate_pad=192), Plan(operand_bits=16,
     gate_up_workgroups=132, window_tokens=512, small=Tier(sorts=0, gate_up_rows=8,
     gate_up_threads=640, down_rows=8, down_threads=640, down_workgroups=96, gate_up_lds=216064,
     down_lds=223232, partials=1056), medium=Tier(sorts=0, gate_up_rows=8, gate_up_threads=640,
@@ -210,7 +211,7 @@ KERNELS.add("sm_90/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interleav
 KERNELS.add("sm_90/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interleave_pad192x192.hip",
     dict(experts=128, top_k=4, hidden=3072, intermediate=3072, layout="shuffled",
     scale_rule="rceil", ties="even", activation="swiglu_clamped", bias=True, a_dtype="bf16",
-    gate_mode="interleave", hidden_pad=192, intermediate_pad=192), Plan(packed=False,
+    gate_mode="interleave", hidden_pad=192, intermediate_pad=192), Plan(operand_bits=16,
     gate_up_workgroups=132, window_tokens=512, small=Tier(sorts=0, gate_up_rows=8,
     gate_up_threads=640, down_rows=8, down_threads=640, down_workgroups=96, gate_up_lds=216064,
     down_lds=223232, partials=1056), medium=Tier(sorts=0, gate_up_rows=8, gate_up_threads=640,
@@ -221,7 +222,7 @@ KERNELS.add("sm_90/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interleav
     down_workgroups=96, gate_up_lds=202752, down_lds=223232, partials=528), row_multiple=128))
 KERNELS.add("sm_90/moe_e128_k8_d4096_i384_plain_mxfp4_rceil_even_silu.hip", dict(experts=128,
     top_k=8, hidden=4096, intermediate=384, layout="plain", scale_rule="rceil", ties="even",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=False, gate_up_workgroups=132,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=16, gate_up_workgroups=132,
     window_tokens=256, small=Tier(sorts=0, gate_up_rows=8, gate_up_threads=640, down_rows=8,
     down_threads=640, down_workgroups=128, gate_up_lds=216064, down_lds=223232, partials=1056),
     medium=Tier(sorts=0, gate_up_rows=16, gate_up_threads=640, down_rows=16, down_threads=640,
@@ -232,7 +233,7 @@ KERNELS.add("sm_90/moe_e128_k8_d4096_i384_plain_mxfp4_rceil_even_silu.hip", dict
     down_lds=203776, partials=528), row_multiple=128))
 KERNELS.add("sm_90/moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu.hip", dict(experts=257,
     top_k=9, hidden=4096, intermediate=1024, layout="shuffled", scale_rule="even", ties="away",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=False, gate_up_workgroups=132,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=16, gate_up_workgroups=132,
     window_tokens=256, small=Tier(sorts=0, gate_up_rows=8, gate_up_threads=640, down_rows=8,
     down_threads=640, down_workgroups=128, gate_up_lds=216064, down_lds=223232, partials=1056),
     medium=Tier(sorts=0, gate_up_rows=16, gate_up_threads=640, down_rows=16, down_threads=640,
@@ -243,7 +244,7 @@ KERNELS.add("sm_90/moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu.hip", d
     down_lds=216064, partials=528), row_multiple=128))
 KERNELS.add("sm_90/moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu.hip", dict(experts=257,
     top_k=9, hidden=7168, intermediate=256, layout="shuffled", scale_rule="even", ties="away",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=False, gate_up_workgroups=132,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=16, gate_up_workgroups=132,
     window_tokens=256, small=Tier(sorts=0, gate_up_rows=8, gate_up_threads=640, down_rows=8,
     down_threads=640, down_workgroups=112, gate_up_lds=216064, down_lds=223232, partials=1056),
     medium=Tier(sorts=0, gate_up_rows=16, gate_up_threads=640, down_rows=16, down_threads=640,
@@ -254,7 +255,7 @@ KERNELS.add("sm_90/moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu.hip", di
     down_lds=216064, partials=528), row_multiple=128))
 KERNELS.add("sm_90/moe_e257_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu.hip", dict(experts=257,
     top_k=9, hidden=7168, intermediate=256, layout="shuffled", scale_rule="rceil", ties="even",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=False, gate_up_workgroups=132,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=16, gate_up_workgroups=132,
     window_tokens=256, small=Tier(sorts=0, gate_up_rows=8, gate_up_threads=640, down_rows=8,
     down_threads=640, down_workgroups=112, gate_up_lds=216064, down_lds=223232, partials=1056),
     medium=Tier(sorts=0, gate_up_rows=16, gate_up_threads=640, down_rows=16, down_threads=640,
@@ -265,7 +266,7 @@ KERNELS.add("sm_90/moe_e257_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu.hip", d
     down_lds=216064, partials=528), row_multiple=128))
 KERNELS.add("sm_90/moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu.hip", dict(experts=33,
     top_k=9, hidden=7168, intermediate=2048, layout="shuffled", scale_rule="even", ties="away",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=False, gate_up_workgroups=132,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=16, gate_up_workgroups=132,
     window_tokens=256, small=Tier(sorts=0, gate_up_rows=16, gate_up_threads=640, down_rows=16,
     down_threads=640, down_workgroups=112, gate_up_lds=215040, down_lds=219136, partials=1056),
     medium=Tier(sorts=0, gate_up_rows=48, gate_up_threads=640, down_rows=48, down_threads=384,
@@ -274,7 +275,7 @@ KERNELS.add("sm_90/moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu.hip", di
     gate_up_lds=210944, down_lds=232448, partials=528), row_multiple=128))
 KERNELS.add("sm_90/moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu.hip", dict(experts=33,
     top_k=9, hidden=7168, intermediate=512, layout="shuffled", scale_rule="even", ties="away",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=False, gate_up_workgroups=132,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=16, gate_up_workgroups=132,
     window_tokens=256, small=Tier(sorts=0, gate_up_rows=16, gate_up_threads=640, down_rows=16,
     down_threads=640, down_workgroups=112, gate_up_lds=215040, down_lds=219136, partials=1056),
     medium=Tier(sorts=0, gate_up_rows=48, gate_up_threads=640, down_rows=48, down_threads=384,
@@ -283,7 +284,7 @@ KERNELS.add("sm_90/moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu.hip", dic
     gate_up_lds=210944, down_lds=232448, partials=528), row_multiple=128))
 KERNELS.add("sm_90/moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu.hip", dict(experts=65,
     top_k=7, hidden=4096, intermediate=1536, layout="shuffled", scale_rule="even", ties="away",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=False, gate_up_workgroups=132,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=16, gate_up_workgroups=132,
     window_tokens=256, small=Tier(sorts=0, gate_up_rows=8, gate_up_threads=640, down_rows=8,
     down_threads=640, down_workgroups=128, gate_up_lds=216064, down_lds=223232, partials=1056),
     medium=Tier(sorts=0, gate_up_rows=24, gate_up_threads=640, down_rows=24, down_threads=640,
@@ -294,7 +295,7 @@ KERNELS.add("sm_90/moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu.hip", di
     down_lds=223232, partials=528), row_multiple=128))
 KERNELS.add("sm_90/moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu.hip", dict(experts=8, top_k=3,
     hidden=512, intermediate=256, layout="shuffled", scale_rule="even", ties="away",
-    activation="silu", bias=False, a_dtype="mxfp4"), Plan(packed=False, gate_up_workgroups=132,
+    activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=16, gate_up_workgroups=132,
     window_tokens=256, small=Tier(sorts=0, gate_up_rows=24, gate_up_threads=640, down_rows=24,
     down_threads=640, down_workgroups=32, gate_up_lds=188416, down_lds=192512, partials=1056),
     medium=Tier(sorts=0, gate_up_rows=64, gate_up_threads=384, down_rows=64, down_threads=384,

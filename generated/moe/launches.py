@@ -12,9 +12,8 @@ from .._runtime.table import Kernel
 from . import down_grid, interface
 from .interface import SORT_THREADS
 from .kernels import Plan
+from .operands import MOST_BYTES
 from .sort import ceil_div, sort_lds_bytes, sorter_spans
-
-MOST_BYTES = 2**31 - 2**20  # Of activations, which the kernels reach by 31-bit offsets.
 
 
 class Call:
@@ -198,14 +197,14 @@ class Call:
     def _activations(self, rows: int, width: int) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Values and their scales."""
         width += -width % self.plan.row_multiple
-        row_bytes = width // 2 if self.plan.packed else 2 * width
+        row_bytes = width * self.plan.operand_bits // 8
         if rows * row_bytes > MOST_BYTES:
             raise ValueError(
                 f"{self.tokens} tokens need {rows * row_bytes} bytes of activations, "
                 "past the limit of 2 GiB; split the batch"
             )
         values = self.backend.scratch((rows, row_bytes), torch.uint8)
-        if not self.plan.packed:
+        if self.plan.operand_bits == 16:
             return values, None
         k_tiles = ceil_div(width // BLOCK_ELEMS, SCALE_TILE_BLOCKS)
         return values, self.backend.scratch((k_tiles, rows, SCALE_TILE_BLOCKS), torch.uint8)

@@ -7,15 +7,17 @@ import torch
 
 from .._device.interface import BLOCK_ELEMS, SCALE_TILE_BLOCKS
 from .._runtime.checks import UnsupportedError
-from .fused import check_scales, mxfp4_moe
+from .engine_formats import covered_moe
 from .interface import PANEL_COLUMNS, SWIGLU_LIMIT
 from .kernels import KERNELS
+from .operands import check_scales
 
 _LAYER = ("experts", "top_k", "hidden", "intermediate", "activation", "gate_mode")
 _STATED = [  # Each layer with the padding that a spec gives it.
     tuple(kernel.spec[key] for key in (*_LAYER, "hidden_pad", "intermediate_pad"))
     for kernels in KERNELS.by_target.values()
     for kernel in kernels
+    if kernel.spec["w_dtype"] == "mxfp4"
 ]
 _VLLM_MULTIPLE = 128  # Of its hidden_pad, and of an intermediate_pad that it has doubled.
 _ENGINE_STEP = 256  # Engines round sizes up to this at most, so their true padding is less.
@@ -24,7 +26,7 @@ _ENGINE_STEP = 256  # Engines round sizes up to this at most, so their true padd
 def padded_moe(
     arguments: dict[str, Any], hidden_pad: int, intermediate_pad: int, *, may_be_doubled: bool
 ) -> torch.Tensor:
-    """`arguments` are the others of `mxfp4_moe`, for shuffled weights."""
+    """`arguments` are the others of `covered_moe`, for shuffled weights."""
     x, w1, w2, topk_ids = (arguments[key] for key in ("x", "w1", "w2", "topk_ids"))
     hidden, intermediate = 2 * w1.shape[-1], 2 * w2.shape[-1]
     layer = (w1.shape[0], topk_ids.shape[-1], hidden, intermediate)
@@ -73,7 +75,7 @@ def padded_moe(
         live = hidden - hidden_pad, intermediate - intermediate_pad
         return _with_blank_padding(dict(arguments), *live)
     try:
-        return mxfp4_moe(**arguments, hidden_pad=hidden_pad, intermediate_pad=intermediate_pad)
+        return covered_moe(**arguments, hidden_pad=hidden_pad, intermediate_pad=intermediate_pad)
     except UnsupportedError as error:
         raise UnsupportedError(f"{error}{doubt}") from None
 
@@ -92,7 +94,7 @@ def _with_blank_padding(arguments: dict[str, Any], hidden: int, intermediate: in
     if bias is not None:
         arguments["bias1"] = bias = bias.clone()
         bias.unflatten(-1, (2, -1))[..., intermediate:] = 0
-    out = mxfp4_moe(**arguments)
+    out = covered_moe(**arguments)
     out[:, hidden:] = 0
     return out
 

@@ -30,8 +30,8 @@ enum class GateMode { separated, interleave };  // The second alternates 16 rows
 struct Problem {
   int experts, top_k, hidden, intermediate;
   Layout layout;
-  ScaleRule scale_rule;
-  Ties ties;
+  ScaleRule scale_rule = ScaleRule::rceil;  // These two are for MXFP4 activations.
+  Ties ties = Ties::even;
   Activation activation;
   bool bias;
   Dtype a_dtype;
@@ -40,6 +40,7 @@ struct Problem {
   int hidden_pad = 0, intermediate_pad = 0;
   Dtype x_dtype = Dtype::bf16, out_dtype = Dtype::bf16;
   bool batch_invariant = false;
+  Dtype w_dtype = Dtype::mxfp4;
 
   // The sizes without padding, in whole blocks. Those with it give only the tensors' strides.
   constexpr int live_hidden() const { return hidden - hidden_pad; }

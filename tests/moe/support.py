@@ -55,7 +55,8 @@ def with_ids(spec, ids, **options):
 def run(package, inputs, **options):
     """Returns the output and the launches' records."""
     with machines.running(package, **options) as session:
-        return package.mxfp4_moe(**inputs), session.launches
+        layer = package.mxfp4_moe if "a_dtype" in inputs else package.fp8_moe
+        return layer(**inputs), session.launches
 
 
 def assert_accurate(package, inputs, **options):

@@ -1,4 +1,4 @@
-"""A fused mixture-of-experts layer over MXFP4 weights, and its sorting steps."""
+"""A fused mixture-of-experts layer over MXFP4 or FP8 weights, and its sorting steps."""
 
 from ...family import Family
 from . import table
@@ -20,7 +20,7 @@ FAMILY = MoeFamily(
     MoeWorkload,
     MoeHints,
     plan,
-    exports=["moe_sort", "moe_sort_scales", "mxfp4_moe"],
+    exports=["fp8_moe", "moe_sort", "moe_sort_scales", "mxfp4_moe"],
     records=(table.Tier, table.Plan),
     joint_limits=joint_limits,
 )

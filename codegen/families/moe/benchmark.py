@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from ...harness import fp8
 from ...harness.benchmark import Benchmark, Call
 from ...harness.machine import on_device
 from ...harness.mxfp4 import BLOCK
 from ...targets import Target
-from .inputs import make_inputs, route
+from .inputs import layer, make_inputs, route
 from .plan import PROJECTIONS, TILINGS, tier_of
-from .spec import MoeSpec, MoeWorkload
+from .spec import FP8, MoeSpec, MoeWorkload
 from .tiling import TIERS
 
 
@@ -26,7 +27,7 @@ def prepare(
     aiter_agrees = (spec.layout, spec.activation, spec.a_dtype) == ("shuffled", "silu", "mxfp4")
     aiter_agrees &= not spec.bias and not spec.options
     return Benchmark(
-        call=functools.partial(package.mxfp4_moe, **inputs),
+        call=functools.partial(layer(package, spec), **inputs),
         compulsory_bytes=compulsory_bytes(spec, ids),
         peer=functools.partial(_aiter_call, inputs) if aiter_agrees else None,
     )
@@ -37,7 +38,9 @@ def compulsory_bytes(spec: MoeSpec, topk_ids: torch.Tensor) -> int:
     hidden, intermediate = spec.live("hidden"), spec.live("intermediate")
     elements, biases = 3 * hidden * intermediate, 4 * (2 * intermediate + hidden) * spec.bias
     expert_bytes = elements // 2 + elements // BLOCK + biases
-    x_bytes = hidden // 2 + hidden // BLOCK if spec.x_dtype == "mxfp4" else 2 * hidden
+    if spec.w_dtype == FP8:
+        expert_bytes = elements + 4 * elements // fp8.BLOCK**2 + biases
+    x_bytes = hidden * spec.operand_bits // 8 + hidden // BLOCK if spec.takes_codes else 2 * hidden
     token_bytes = 8 * spec.top_k + x_bytes + 2 * spec.hidden
     return len(topk_ids[topk_ids >= 0].unique()) * expert_bytes + len(topk_ids) * token_bytes
 

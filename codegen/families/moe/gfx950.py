@@ -44,7 +44,6 @@ class Gfx950Tiling(Tiling):
     tokens: int  # The most in the tier; the last tier has no limit.
 
     tile_rows = 16
-    packs_activations = True
     splits_m_tiles = True
     tiers = tuple(TIERS)
     sorting_tiers = ("small", "medium")
@@ -90,7 +89,7 @@ class Gfx950Tiling(Tiling):
     def sorted_tokens(self) -> int:
         return self.tokens * (
             self.projection == "gate_up"
-            and self.spec.x_dtype != "mxfp4"
+            and not self.spec.takes_codes
             and (self.tokens <= _ALWAYS_SORTED_TOKENS or self.rows > _MOST_DIRECT_ROWS)
             and self.tokens <= _MOST_SORTED_TOKENS
             and self.rows <= _MOST_SORTED_ROWS

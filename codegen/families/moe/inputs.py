@@ -1,18 +1,27 @@
 """Seeded inputs for an MoE kernel. Experts that no token chooses are never written."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from ...arithmetic import round_up
+from ...harness import fp8
 from ...harness.mxfp4 import BLOCK
 from ..quant.reference import NAN_SCALE, mxfp4_quantize_reference, shuffle_scales_reference
-from .spec import MoeSpec
+from .reference import FP8_GROUPS
+from .spec import FP8, MoeSpec
 
 _CODE_DEVIATION = 2.93  # Of FP4 codes drawn evenly.
+_FP8_DEVIATION = 100  # Of FP8 weights, as their quantiser leaves them.
 _LIMIT = 1.25  # Low enough that clamping matters.
+
+
+def layer(package: ModuleType, spec: MoeSpec) -> Callable[..., torch.Tensor]:
+    """The dispatcher that takes `make_inputs`."""
+    return getattr(package, spec.function)  # type: ignore[no-any-return]
 
 
 def route(spec: MoeSpec, tokens: int, seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
@@ -61,9 +70,14 @@ def make_inputs(
     hidden_pad = torch.arange(spec.hidden) >= spec.hidden - spec.hidden_pad
     inner_pad = torch.arange(spec.intermediate) >= spec.intermediate - spec.intermediate_pad
     w1_pad = inner_pad.view(-1, 16 if spec.gate_mode == "interleave" else spec.intermediate)
-    w1, w1_scale = _weights(spec, w1_pad.repeat(1, 2).flatten(), hidden_pad, used, random)
-    w2, w2_scale = _weights(spec, hidden_pad, inner_pad, used, random)
+    weights = _fp8_weights if spec.w_dtype == FP8 else _weights
+    w1, w1_scale = weights(spec, w1_pad.repeat(1, 2).flatten(), hidden_pad, used, random)
+    w2, w2_scale = weights(spec, hidden_pad, inner_pad, used, random)
     x = torch.randn(len(topk_ids), spec.hidden, generator=random).masked_fill(hidden_pad, torch.nan)
+    if spec.operand_bits == 8:  # Otherwise nearly all groups would have the same scale.
+        x *= 2 ** (
+            1 - 3 * torch.rand(len(x), spec.hidden // 64, generator=random)
+        ).repeat_interleave(64, 1)
     inputs: dict[str, Any] = {
         "x": x.half() if spec.x_dtype == "fp16" else x.bfloat16(),
         **{"w1": w1, "w2": w2, "w1_scale": w1_scale, "w2_scale": w2_scale},
@@ -76,12 +90,15 @@ def make_inputs(
         inputs["bias1"][:, inner_pad.repeat(2)] = inputs["bias2"][:, hidden_pad] = torch.nan
     if spec.x_dtype == "mxfp4":
         inputs["x"], inputs["x_scale"] = mxfp4_quantize_reference(x)
+    elif spec.takes_codes:
+        inputs["x"], scales = fp8.quantize(x, *FP8_GROUPS[spec.x_dtype])
+        inputs["x_scale"] = scales if spec.x_dtype == FP8 else fp8.to_e8m0(scales)
     if spec.clamp:
         inputs["swiglu_limit"] = _LIMIT
     if spec.x_dtype == "fp16":
         inputs["out_dtype"] = spec.out_dtype
-    options = ["layout", "scale_rule", "ties", "activation", "a_dtype"]
-    options += [key for key in spec.options if key not in ("clamp", "x_dtype")]
+    options = ["layout", "activation"] + ["scale_rule", "ties", "a_dtype"] * (spec.w_dtype != FP8)
+    options += [key for key in spec.options if key not in ("clamp", "x_dtype", "w_dtype")]
     return inputs | {key: getattr(spec, key) for key in options}
 
 
@@ -109,3 +126,22 @@ def _weights(
         own[row_pad] = own[:, column_pad[::BLOCK]] = NAN_SCALE
         scales[expert] = shuffle_scales_reference(own, NAN_SCALE)[:rows] if shuffled else own
     return codes, scales.flatten(0, 1)
+
+
+def _fp8_weights(
+    spec: MoeSpec,
+    row_pad: torch.Tensor,
+    column_pad: torch.Tensor,
+    used: Sequence[int],
+    random: torch.Generator,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `_weights`, with scales that are no powers of two. Those of unused experts are NaN."""
+    rows, width = len(row_pad), len(column_pad)
+    codes = torch.empty(spec.experts, rows, width, dtype=fp8.FP8)
+    scales = torch.full((spec.experts, rows // fp8.BLOCK, width // fp8.BLOCK), torch.nan)
+    for expert in used:
+        values = torch.randn(rows, width, generator=random).mul_(_FP8_DEVIATION)
+        codes[expert] = values.clamp_(-fp8.LARGEST, fp8.LARGEST)
+        spread = 2 ** (0.5 - 2 * torch.rand(scales.shape[1:], generator=random))
+        scales[expert] = spread / (_FP8_DEVIATION * math.sqrt(width))
+    return codes, scales

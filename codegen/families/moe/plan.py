@@ -47,7 +47,7 @@ class MoePlan:
     def row(self) -> table.Plan:
         gate_up, down = self.tiers[-1].gate_up, self.tiers[-1].down
         return table.Plan(
-            packed=self.spec.a_dtype == "mxfp4" and gate_up.packs_activations,
+            operand_bits=gate_up.operand_bits,
             gate_up_workgroups=gate_up.workgroups,
             window_tokens=down.window_tokens,
             few_tokens=self.few_tokens,
@@ -58,6 +58,8 @@ class MoePlan:
 
 
 def plan(spec: MoeSpec, hints: MoeHints, target: Target) -> MoePlan:
+    if spec.operand_bits == 8 and target.name in ("gfx950", "sm_90"):
+        raise Unplannable(Objection("a_dtype", f"{target.name} lacks this format"))
     tiers = (
         Tier(name, TIERS[name].start, *(_tiling(spec, hints, target, name, p) for p in PROJECTIONS))
         for name in TILINGS[target.name].tiers

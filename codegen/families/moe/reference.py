@@ -1,16 +1,20 @@
 """The MoE layer in float64, and sorting by expert, written to be obviously right."""
 
+from functools import partial
+
 import torch
 from torch.nn.functional import pad
 
 from ...arithmetic import round_up
+from ...harness import fp8
 from ...harness.mxfp4 import BLOCK, dequantize
 from ..quant.reference import mxfp4_quantize_reference
 
 _LIMIT, _SHARPNESS = 7.0, 1.702  # Of clamped SwiGLU.
+FP8_GROUPS = {"mxfp8": (BLOCK, "mx"), "fp8_e4m3": (fp8.BLOCK, "reciprocal")}  # Size and rule.
 
 
-def mxfp4_moe_reference(
+def moe_reference(
     x: torch.Tensor,
     w1: torch.Tensor,
     w2: torch.Tensor,
@@ -20,8 +24,8 @@ def mxfp4_moe_reference(
     topk_ids: torch.Tensor,
     *,
     layout: str,
-    scale_rule: str,
-    ties: str,
+    scale_rule: str = "reciprocal",
+    ties: str = "even",
     activation: str = "silu",
     a_dtype: str = "mxfp4",
     expert_mask: torch.Tensor | None = None,
@@ -36,19 +40,16 @@ def mxfp4_moe_reference(
     out_dtype: str | None = None,
     batch_invariant: bool = False,
 ) -> torch.Tensor:
-    """The arguments are the dispatcher's, on the CPU. Only x and h are ever rounded."""
-
-    def operand(values: torch.Tensor) -> torch.Tensor:
-        if a_dtype == "bf16":
-            return values.double()
-        blocks = pad(values, (0, -values.shape[1] % BLOCK))
-        return dequantize(*mxfp4_quantize_reference(blocks, scale_rule, ties))[:, : values.shape[1]]
-
+    """The arguments are either dispatcher's, on the CPU. Only x and h are ever rounded."""
+    a_dtype = "fp8_e4m3" if w1.dtype == fp8.FP8 else a_dtype
+    operand = partial(_operand, a_dtype=a_dtype, scale_rule=scale_rule, ties=ties)
     hidden, intermediate = w2.shape[1] - hidden_pad, w1.shape[1] // 2 - intermediate_pad
     is_half = out_dtype == "fp16" if out_dtype else x.dtype == torch.float16
     h_dtype = torch.float16 if is_half and a_dtype == "mxfp4" else torch.bfloat16
     if x_scale is None:
         inputs = operand(x[:, :hidden])
+    elif x.dtype == fp8.FP8:
+        inputs = fp8.dequantize(x, x_scale)[:, :hidden]
     else:
         inputs = dequantize(x.view(torch.uint8), x_scale.view(torch.uint8))[:, :hidden]
     if num_local_tokens is not None:
@@ -67,6 +68,9 @@ def mxfp4_moe_reference(
             products[:, hidden:] = 0
             out.index_add_(0, tokens, topk_weights[tokens, slots, None] * products)
     return out
+
+
+mxfp4_moe_reference = moe_reference
 
 
 def moe_sort_reference(
@@ -95,6 +99,15 @@ def _held_ids(experts: int, mask: torch.Tensor | None) -> list[int]:
     return list(range(experts)) if mask is None else mask.nonzero().flatten().tolist()
 
 
+def _operand(values: torch.Tensor, a_dtype: str, scale_rule: str, ties: str) -> torch.Tensor:
+    blocks, width = pad(values, (0, -values.shape[1] % BLOCK)), values.shape[1]
+    if a_dtype == "mxfp4":
+        return dequantize(*mxfp4_quantize_reference(blocks, scale_rule, ties))[:, :width]
+    if a_dtype in FP8_GROUPS:
+        return fp8.dequantize(*fp8.quantize(blocks, *FP8_GROUPS[a_dtype]))[:, :width]
+    return values.double()
+
+
 def _activate(gate: torch.Tensor, up: torch.Tensor, activation: str, limit: float) -> torch.Tensor:
     limit = limit or (torch.inf if activation == "silu" else _LIMIT)
     gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
@@ -113,9 +126,12 @@ def _linear(
     _, rows, row_bytes = weights.shape
     blocks = 2 * row_bytes // BLOCK
     codes = weights[expert].view(torch.uint8)
+    if layout == "shuffled":
+        codes = codes.view(rows // 16, -1, 16, 16).transpose(1, 2).reshape(rows, row_bytes)
+    if weights.dtype == fp8.FP8:
+        return values @ fp8.dequantize_blocks(codes, scales[expert]).T
     scales = scales.view(torch.uint8).flatten(0, -2)[expert * rows : (expert + 1) * rows]
     if layout == "shuffled":
-        codes = codes.view(rows // 16, blocks, 16, 16).transpose(1, 2).reshape(rows, row_bytes)
         tiles = scales.view(rows // 32, round_up(blocks, 8) // 8, 4, 16, 2, 2)
         scales = tiles.permute(0, 5, 3, 1, 4, 2).reshape(rows, -1)[:, :blocks]
     return values @ dequantize(codes, scales)[:, : values.shape[1]].T

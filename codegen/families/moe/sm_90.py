@@ -32,7 +32,6 @@ class Sm90Tiling(Tiling):
     tokens: int  # In the down projection, the most in a window.
 
     tile_rows = 8
-    packs_activations = False
     splits_k = True
     copies_prepare = True
     tiers = ("small", "medium", "large", "huge")
@@ -61,6 +60,10 @@ class Sm90Tiling(Tiling):
     def members(self) -> Mapping[str, int]:
         keys = ["rows", "waves", "teams", "steps", "depth"]
         return {key: getattr(self, key) for key in keys} | {"lds_bytes": self.footprint.lds_bytes}
+
+    @property
+    def operand_bits(self) -> int:
+        return 16
 
     @property
     def threads(self) -> int:

@@ -18,7 +18,7 @@ class Tier(NamedTuple):
 class Plan(NamedTuple):
     """A tier that is left out would only repeat the one before it."""
 
-    packed: bool  # Whether activations lie in scratch memory as MXFP4, rather than bf16.
+    operand_bits: int  # Of an activation in scratch memory. Under 16, it has scales too.
     gate_up_workgroups: int
     window_tokens: int  # The most in a window. A tier of fewer tokens has room for all its own.
     small: Tier

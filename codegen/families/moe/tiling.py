@@ -29,7 +29,6 @@ class Tiling(ABC):
 
     tile_rows: ClassVar[int]  # Of a row tile.
     row_multiple: ClassVar[int] = 1  # If more, x and h lie padded in an order of the target's own.
-    packs_activations: ClassVar[bool]
     splits_k: ClassVar[bool] = False  # Whether gate_up does, and so takes a workspace.
     copies_prepare: ClassVar[bool] = False  # Whether the usual call has a copy of its own.
     splits_m_tiles: ClassVar[bool] = False  # Whether down may, as each call decides.
@@ -66,6 +65,11 @@ class Tiling(ABC):
     @abstractmethod
     def window_tokens(self) -> int:
         """The most whose outputs the down projection accumulates in LDS."""
+
+    @property
+    def operand_bits(self) -> int:
+        """Of an activation in scratch memory."""
+        return self.spec.operand_bits
 
     @property
     def few_tokens(self) -> int:

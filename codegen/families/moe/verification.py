@@ -11,8 +11,8 @@ from ...harness.accuracy import Measurement, relative_l2, wrong_bytes
 from ...harness.guard import writable
 from ...harness.machine import on_device
 from ..quant.reference import shuffle_scales_reference
-from .inputs import make_inputs, route, route_runs
-from .reference import moe_sort_reference, mxfp4_moe_reference
+from .inputs import layer, make_inputs, route, route_runs
+from .reference import moe_reference, moe_sort_reference
 from .routings import covering_routings
 from .spec import MoeSpec, MoeWorkload
 
@@ -74,10 +74,10 @@ def check(
     elif isinstance(workload, RunsWorkload):
         ids, weights = route_runs(spec, workload.tokens, workload.runs)
     inputs = make_inputs(spec, ids, weights)
-    expected = mxfp4_moe_reference(**inputs)
+    expected = moe_reference(**inputs)
     dtype = torch.float16 if spec.out_dtype == "fp16" else torch.bfloat16
     out = torch.full(expected.shape, torch.nan, dtype=dtype, device=device)
-    package.mxfp4_moe(**on_device(inputs, device), out=writable(out))
+    layer(package, spec)(**on_device(inputs, device), out=writable(out))
     yield Measurement("relative L2", relative_l2(out, expected), L2_LIMIT)
     yield Measurement("mismatched elements", mismatches(out, expected), 0)
 
