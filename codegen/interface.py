@@ -5,6 +5,7 @@ tile_tokens = { value = 64, type = "u32", means = "Cached tokens that a stage ho
 
 [entries.decode]       # The parameters, in order: C++'s list, and Python's DecodeArguments
 q = "const u8*"
+cache = "..."          # Stands for those of [groups.cache], which several entries share
 """
 
 import functools
@@ -41,4 +42,13 @@ def interface(folder: str) -> Interface:
     """That of `templates/<folder>/`."""
     document = tomllib.loads((TEMPLATES / folder / "interface.toml").read_text(encoding="utf-8"))
     constants = {name: Constant(**keys) for name, keys in document.get("constants", {}).items()}
-    return Interface(document["namespace"], constants, document.get("entries", {}))
+    groups, entries = document.get("groups", {}), document.get("entries", {})
+    spliced = {name: _spliced(parameters, groups) for name, parameters in entries.items()}
+    return Interface(document["namespace"], constants, spliced)
+
+
+def _spliced(parameters: Mapping[str, str], groups: Mapping[str, dict[str, str]]) -> dict[str, str]:
+    spliced: dict[str, str] = {}
+    for name, kind in parameters.items():
+        spliced |= groups[name] if kind == "..." else {name: kind}
+    return spliced
