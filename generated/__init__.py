@@ -7,9 +7,10 @@ from . import aiter_compat as aiter_compat
 from .gemm import mxfp4_gemm
 from .mla import mla_decode
 from .moe import fp8_moe, moe_sort, moe_sort_scales, mxfp4_moe
-from .quant import fp8_quantize, mxfp4_quantize, shuffle_scales, shuffle_weight
+from .quant import fp8_group_quantize, fp8_quantize, mxfp4_quantize, shuffle_scales, shuffle_weight
 
 __all__ = [
+    "fp8_group_quantize",
     "fp8_moe",
     "fp8_quantize",
     "mla_decode",

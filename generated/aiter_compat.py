@@ -22,7 +22,11 @@ from ._aiter.options import ActivationType as ActivationType
 from ._aiter.options import QuantType as QuantType
 from ._aiter.quant import dynamic_mxfp4_quant as dynamic_mxfp4_quant
 from ._aiter.quant import fused_flatten_mxfp4_quant as fused_flatten_mxfp4_quant
+from ._aiter.quant import get_hip_quant as get_hip_quant
 from ._aiter.quant import per_1x32_f4_quant_hip as per_1x32_f4_quant_hip
+from ._aiter.quant import per_1x32_mx_quant_hip as per_1x32_mx_quant_hip
+from ._aiter.quant import per_group_quant_hip as per_group_quant_hip
+from ._aiter.quant import per_token_quant_hip as per_token_quant_hip
 from ._runtime.checks import UnsupportedError as UnsupportedError
 from ._runtime.recording import Rehearsal
 

@@ -11,5 +11,11 @@ constexpr int kThreads = 1024;
 constexpr int kLoadsInFlight = 2;
 // What a thread loads with one instruction.
 constexpr int kChunkBytes = 16;
+// A bit of `options`: scales are bytes.
+constexpr u32 kE8M0Scales = 1;
+// Another: they lie group by group.
+constexpr u32 kTransposedScales = 2;
+// Another: they lie in tiles.
+constexpr u32 kShuffledScales = 4;
 
 }  // namespace ws::quant::fp8

@@ -13,6 +13,12 @@ THREADS = 1024
 LOADS_IN_FLIGHT = 2
 # What a thread loads with one instruction.
 CHUNK_BYTES = 16
+# A bit of `options`: scales are bytes.
+E8M0_SCALES = 1
+# Another: they lie group by group.
+TRANSPOSED_SCALES = 2
+# Another: they lie in tiles.
+SHUFFLED_SCALES = 4
 
 
 class Fp8AmaxArguments(NamedTuple):
@@ -35,3 +41,15 @@ class Fp8QuantizeArguments(NamedTuple):
     amax: torch.Tensor | None
     scale: torch.Tensor | None
     codes: torch.Tensor | None
+
+
+class Fp8GroupsArguments(NamedTuple):
+    x: torch.Tensor | None
+    x_stride: int
+    row_chunks: int
+    rows: int
+    options: int
+    num_rows: torch.Tensor | None
+    codes: torch.Tensor | None
+    scales: torch.Tensor | None
+    num_rows_factor: int

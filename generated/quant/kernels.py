@@ -9,10 +9,11 @@ from .._runtime.table import Table
 
 
 class Plan(NamedTuple):
-    workgroups: int = 0  # The most, for FP8. MXFP4 takes one for each tile.
+    workgroups: int = 0  # The most, under one FP8 scale. The others take one for each tile.
 
 
 KERNELS = Table[Plan]("quant", Path(__file__).parent, ["gfx950", "sm_90"])
+KERNELS.defaults = {"group_size": 128}
 
 # fmt: off
 KERNELS.add("gfx950/quant_fp8.hip",
@@ -24,6 +25,25 @@ KERNELS.add("gfx950/quant_fp8_from_fp16.hip",
 KERNELS.add("gfx950/quant_fp8_from_fp32.hip",
     dict(format="fp8_e4m3", scale_rule="even", ties="even", layout="plain", x_dtype="fp32"),
     Plan(workgroups=512))
+KERNELS.add("gfx950/quant_fp8_g128_pow2.hip",
+    dict(format="fp8_groups", scale_rule="pow2", ties="even", layout="plain", x_dtype="bf16"),
+    Plan())
+KERNELS.add("gfx950/quant_fp8_g128_reciprocal.hip", dict(format="fp8_groups",
+    scale_rule="reciprocal", ties="even", layout="plain", x_dtype="bf16"), Plan())
+KERNELS.add("gfx950/quant_fp8_g128_reciprocal_from_fp16.hip", dict(format="fp8_groups",
+    scale_rule="reciprocal", ties="even", layout="plain", x_dtype="fp16"), Plan())
+KERNELS.add("gfx950/quant_fp8_g128_reciprocal_from_fp32.hip", dict(format="fp8_groups",
+    scale_rule="reciprocal", ties="even", layout="plain", x_dtype="fp32"), Plan())
+KERNELS.add("gfx950/quant_fp8_g32_mx.hip", dict(format="fp8_groups", group_size=32, scale_rule="mx",
+    ties="even", layout="plain", x_dtype="bf16"), Plan())
+KERNELS.add("gfx950/quant_fp8_g32_pow2.hip", dict(format="fp8_groups", group_size=32,
+    scale_rule="pow2", ties="even", layout="plain", x_dtype="bf16"), Plan())
+KERNELS.add("gfx950/quant_fp8_g32_reciprocal.hip", dict(format="fp8_groups", group_size=32,
+    scale_rule="reciprocal", ties="even", layout="plain", x_dtype="bf16"), Plan())
+KERNELS.add("gfx950/quant_fp8_g64_reciprocal.hip", dict(format="fp8_groups", group_size=64,
+    scale_rule="reciprocal", ties="even", layout="plain", x_dtype="bf16"), Plan())
+KERNELS.add("gfx950/quant_fp8_rows_reciprocal.hip", dict(format="fp8_groups", group_size=0,
+    scale_rule="reciprocal", ties="even", layout="plain", x_dtype="bf16"), Plan())
 KERNELS.add("gfx950/quant_mxfp4_ceil_away_plain.hip",
     dict(format="mxfp4", scale_rule="ceil", ties="away", layout="plain", x_dtype="bf16"), Plan())
 KERNELS.add("gfx950/quant_mxfp4_ceil_away_shuffled.hip",
@@ -95,6 +115,25 @@ KERNELS.add("sm_90/quant_fp8_from_fp16.hip",
 KERNELS.add("sm_90/quant_fp8_from_fp32.hip",
     dict(format="fp8_e4m3", scale_rule="even", ties="even", layout="plain", x_dtype="fp32"),
     Plan(workgroups=264))
+KERNELS.add("sm_90/quant_fp8_g128_pow2.hip",
+    dict(format="fp8_groups", scale_rule="pow2", ties="even", layout="plain", x_dtype="bf16"),
+    Plan())
+KERNELS.add("sm_90/quant_fp8_g128_reciprocal.hip", dict(format="fp8_groups",
+    scale_rule="reciprocal", ties="even", layout="plain", x_dtype="bf16"), Plan())
+KERNELS.add("sm_90/quant_fp8_g128_reciprocal_from_fp16.hip", dict(format="fp8_groups",
+    scale_rule="reciprocal", ties="even", layout="plain", x_dtype="fp16"), Plan())
+KERNELS.add("sm_90/quant_fp8_g128_reciprocal_from_fp32.hip", dict(format="fp8_groups",
+    scale_rule="reciprocal", ties="even", layout="plain", x_dtype="fp32"), Plan())
+KERNELS.add("sm_90/quant_fp8_g32_mx.hip", dict(format="fp8_groups", group_size=32, scale_rule="mx",
+    ties="even", layout="plain", x_dtype="bf16"), Plan())
+KERNELS.add("sm_90/quant_fp8_g32_pow2.hip", dict(format="fp8_groups", group_size=32,
+    scale_rule="pow2", ties="even", layout="plain", x_dtype="bf16"), Plan())
+KERNELS.add("sm_90/quant_fp8_g32_reciprocal.hip", dict(format="fp8_groups", group_size=32,
+    scale_rule="reciprocal", ties="even", layout="plain", x_dtype="bf16"), Plan())
+KERNELS.add("sm_90/quant_fp8_g64_reciprocal.hip", dict(format="fp8_groups", group_size=64,
+    scale_rule="reciprocal", ties="even", layout="plain", x_dtype="bf16"), Plan())
+KERNELS.add("sm_90/quant_fp8_rows_reciprocal.hip", dict(format="fp8_groups", group_size=0,
+    scale_rule="reciprocal", ties="even", layout="plain", x_dtype="bf16"), Plan())
 KERNELS.add("sm_90/quant_mxfp4_ceil_away_plain.hip",
     dict(format="mxfp4", scale_rule="ceil", ties="away", layout="plain", x_dtype="bf16"), Plan())
 KERNELS.add("sm_90/quant_mxfp4_ceil_away_shuffled.hip",

@@ -30,11 +30,14 @@ struct Fp8Input {
 struct Fp8Output {
   u8* codes;
   u8* scales;
-  bool e8m0;        // Scales are bytes, not floats.
-  bool transposed;  // They lie group by group, `rows` apart.
+  bool e8m0;              // Scales are bytes, not floats.
+  bool transposed;        // They lie group by group, `rows` apart.
+  bool shuffled = false;  // They lie as MXFP4's shuffled ones do.
 
   WS_DEVICE void write_scale(Fp8Scale scale, u32 row, u32 rows, u32 group, u32 groups) const {
-    const u64 index = transposed ? u64(group) * rows + row : u64(row) * groups + group;
+    const u64 index = shuffled     ? shuffled_scale_offset(row, group, groups)
+                      : transposed ? group * rows + row
+                                   : row * groups + group;
     if (e8m0) scales[index] = scale.e8m0;
     else store(scales + 4 * index, scale.value);
   }

@@ -66,7 +66,7 @@ def mxfp4_quantize(
     if flatten and x.dim() < 2:
         raise ValueError(f"x has shape {list(x.shape)}; flatten needs two axes")
     row_axes = 2 if flatten else 1
-    rows, leading = _as_rows(x, row_axes), x.shape[:-row_axes]
+    rows, leading = as_rows(x, row_axes), x.shape[:-row_axes]
     row_bytes("x", rows)
     backend = backend_for(x.device)
     keys = {"format": "mxfp4", "scale_rule": scale_rule, "ties": ties, "layout": layout}
@@ -97,7 +97,7 @@ def fp8_quantize(
         float8_e4m3fn codes shaped like `x`, and the scale. NaN stays NaN.
     """
     x_dtype = checks.dtype_choice("x", x, FLOAT_DTYPES)
-    rows = x.view(1, x.numel()) if x.is_contiguous() else _as_rows(x)
+    rows = x.view(1, x.numel()) if x.is_contiguous() else as_rows(x)
     checks.check_rows("x", rows, alignment=16)
     chunk_elems = CHUNK_BYTES // x.element_size()
     if rows.shape[0] > 1 and rows.shape[1] % chunk_elems:
@@ -131,7 +131,7 @@ def fp8_quantize(
     return codes, scale
 
 
-def _as_rows(x: torch.Tensor, row_axes: int = 1) -> torch.Tensor:
+def as_rows(x: torch.Tensor, row_axes: int = 1) -> torch.Tensor:
     try:
         return x.view(x.shape[:-row_axes].numel(), *x.shape[-row_axes:])
     except RuntimeError:

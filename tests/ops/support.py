@@ -80,6 +80,7 @@ CALLS = {
     "mla with lse into out": ("mla_decode", writing(having(mla, return_lse=True), 16, 512)),
     "fp8": ("fp8_quantize", values),
     "fp8 with a scale": ("fp8_quantize", having(values, scale=torch.tensor([0.25]))),
+    "fp8 groups": ("fp8_group_quantize", having(values, group_size=32, layout="transposed")),
     "mxfp4": ("mxfp4_quantize", values),
     "mxfp4 shuffled": ("mxfp4_quantize", having(values, layout="shuffled")),
     "moe": ("mxfp4_moe", moe),

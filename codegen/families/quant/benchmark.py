@@ -18,6 +18,10 @@ def prepare(
 ) -> Benchmark:
     """FP8 is timed with a dynamic scale."""
     x = make_values(workload.rows, workload.cols, dtype=spec.x_dtype).to(device)
+    if spec.format == "fp8_groups":
+        call = functools.partial(package.fp8_group_quantize, x, **spec.options)
+        scales = x.numel() // (spec.group_size or workload.cols)
+        return Benchmark(call, x.nbytes + x.numel() + 4 * scales)
     if spec.format != "mxfp4":
         return Benchmark(functools.partial(package.fp8_quantize, x), x.nbytes + x.numel())
     call = functools.partial(package.mxfp4_quantize, x, **spec.options)
@@ -28,4 +32,4 @@ def search_space(
     spec: QuantSpec, workloads: Sequence[QuantWorkload], target: Target
 ) -> Mapping[str, Sequence[int]]:
     units = target.compute_units
-    return {} if spec.format == "mxfp4" else {"workgroups": [units, 2 * units, 4 * units]}
+    return {} if spec.format != "fp8_e4m3" else {"workgroups": [units, 2 * units, 4 * units]}

@@ -20,11 +20,12 @@ class QuantPlan:
 
 
 def plan(spec: QuantSpec, hints: QuantHints, target: Target) -> QuantPlan:
-    if spec.format == "mxfp4" and hints.workgroups:
+    if spec.format != "fp8_e4m3" and hints.workgroups:
         raise Unplannable(
-            Objection("workgroups", "MXFP4 takes one for each tile; remove this hint")
+            Objection("workgroups", f"{spec.format} takes one for each tile; remove this hint")
         )
-    if spec.format == "mxfp4":
-        return QuantPlan(workgroups=0, lds_bytes=0)
+    if spec.format != "fp8_e4m3":
+        waves = interface("_device")["quantize_threads"] // target.wave_lanes
+        return QuantPlan(workgroups=0, lds_bytes=0 if spec.group_size else 4 * waves)
     waves = interface("quant")["threads"] // target.wave_lanes
     return QuantPlan(hints.workgroups or 2 * target.compute_units, lds_bytes=4 * waves)

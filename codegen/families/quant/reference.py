@@ -3,10 +3,10 @@
 import torch
 
 from ...arithmetic import round_up
+from ...harness import fp8
 from ...harness.mxfp4 import BLOCK
 
 NAN_SCALE = 255
-FP8_LARGEST = 448.0
 
 _MIDPOINTS = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5], dtype=torch.float64)
 # Whether a block whose largest magnitude is m * 2^p, with 1 <= m < 2, takes the next scale up.
@@ -45,9 +45,25 @@ def fp8_quantize_reference(
     """float8_e4m3fn codes and their float32 scale. The arithmetic is float32 by definition."""
     if scale is None:
         peak = x.float().abs().max() if x.numel() else torch.zeros(())
-        scale = torch.where(peak / FP8_LARGEST == 0, 1.0, peak / FP8_LARGEST).reshape(1)
+        scale = torch.where(peak / fp8.LARGEST == 0, 1.0, peak / fp8.LARGEST).reshape(1)
     quotients = x.float() / scale.reshape(())
-    return quotients.clamp(-FP8_LARGEST, FP8_LARGEST).to(torch.float8_e4m3fn), scale
+    return quotients.clamp(-fp8.LARGEST, fp8.LARGEST).to(torch.float8_e4m3fn), scale
+
+
+def fp8_group_quantize_reference(
+    x: torch.Tensor,
+    group_size: int = 128,
+    scale_rule: str = "reciprocal",
+    scale_dtype: str = "fp32",
+    layout: str = "plain",
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """float8_e4m3fn codes, and their scales as `fp8_group_quantize` returns them."""
+    codes, scales = fp8.quantize(x, group_size or x.shape[-1], scale_rule)
+    if scale_dtype == "e8m0":
+        scales = fp8.to_e8m0(scales)
+    if layout == "shuffled":
+        scales = shuffle_scales_reference(scales.view(-1, scales.shape[-1]))
+    return codes, scales.movedim(-1, 0).contiguous() if layout == "transposed" else scales
 
 
 def shuffle_scales_reference(scales: torch.Tensor, padding: int = 0) -> torch.Tensor:

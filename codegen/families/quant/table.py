@@ -4,4 +4,4 @@ from typing import NamedTuple
 
 
 class Plan(NamedTuple):
-    workgroups: int = 0  # The most, for FP8. MXFP4 takes one for each tile.
+    workgroups: int = 0  # The most, under one FP8 scale. The others take one for each tile.
