@@ -1,6 +1,7 @@
 """aiter's hand-written gfx950 kernels, read out of its wheel. Nothing in the wheel is imported."""
 
 import functools
+import posixpath
 import struct
 import zipfile
 
@@ -36,4 +37,6 @@ def _encode(field):
 def _code_object(folder, name):
     download = functools.partial(download_wheel, WHEEL, SHA256)
     with zipfile.ZipFile(cached_build("aiter", [WHEEL, SHA256], "pip download", download)) as wheel:
-        return CodeObject.load(wheel.read(f"aiter_meta/hsa/gfx950/{folder}/{name}.co"))
+        return CodeObject.load(
+            wheel.read(posixpath.join("aiter_meta/hsa/gfx950", folder, f"{name}.co"))
+        )

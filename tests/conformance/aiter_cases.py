@@ -26,6 +26,7 @@ case = CASES.add
 
 BF16 = torch.bfloat16
 FP4_MFMA = "v_mfma_scale_f32_16x16x128_f8f6f4 fp4 fp4"
+PLAIN_FP8_MFMA = "v_mfma_f32_16x16x128_f8f6f4 fp8 fp8"
 WIDEST_TILE = {32: 1024, 64: 1024, 96: 640, 128: 512, 160: 384, 192: 256, 224: 256, 256: 256}
 RACY_TILES = {(160, 256), (192, 256), (224, 256)}
 
@@ -76,6 +77,20 @@ def split_fp4_gemm(tile, log2_k_split):
     b, b_scale, b_values = block_scaled("e2m1", tile[1], 2048, seed=1)
     out, record = aiter_gemm.gemm(a, a_scale, b, b_scale, tile, log2_k_split)
     assert relative_error(out, a_values @ b_values.T) < 2**-8  # the splits add up in bf16
+    return record
+
+
+@case(PLAIN_FP8_MFMA, "dpp row_newbcast", rows=32)
+@case(PLAIN_FP8_MFMA, "dpp row_newbcast", rows=64)
+@case(PLAIN_FP8_MFMA, "dpp row_newbcast", rows=96)
+@case(PLAIN_FP8_MFMA, "dpp row_newbcast", rows=128)
+def block_scaled_gemm(rows):
+    """Shuffled FP8 weights under 128 x 128 scales, and activations under transposed ones."""
+    a, a_scale, a_values = scaled_fp8(rows + 17, 1024, (1, 128), seed=0)
+    b, b_scale, b_values = scaled_fp8(512, 1024, (128, 128), seed=1)
+    launch = partial(aiter_gemm.block_scaled_gemm, a, a_scale, b, b_scale, rows)
+    out, record = despite(launch, {"hazard", "wait", "lds_race"})
+    assert_product(out, a_values, b_values.T)
     return record
 
 

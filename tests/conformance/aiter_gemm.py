@@ -1,4 +1,4 @@
-"""Launches aiter's assembly MXFP4 GEMM in the simulator."""
+"""Launches aiter's assembly GEMMs, MXFP4 and FP8, in the simulator."""
 
 import math
 
@@ -37,6 +37,23 @@ def launch(out, a, a_scale, b, b_scale, tile, log2_k_split=0, **options):
     ]
     name = f"f4gemm_bf16_per1x32Fp4_BpreShuffle_{tile[0]}x{tile[1]}"
     return aiter_binaries.launch("f4gemm", name, grid, fields, **options)
+
+
+def block_scaled_gemm(a, a_scale, b, b_scale, rows, **options):
+    """The bf16 product a @ b.T of FP8 codes, and the record. A workgroup takes `rows` by 256.
+
+    The fp32 scales are [m, k/128] and [n/128, k/128].
+    """
+    (m, k), n = a.shape, len(b)
+    out = poisoned(m, n, dtype=torch.bfloat16)
+    fields = [
+        *(out, a, shuffle_weight(b), None, a_scale.T.contiguous(), b_scale, None, None, None),
+        *(k, n, m, 1),
+        *(k, k, out[0].nbytes),  # per row
+        *[0] * 7,
+    ]
+    grid = n // 256, math.ceil(m / rows)
+    return out, aiter_binaries.launch("", f"f8_block_scale_mi350_x{rows}", grid, fields, **options)
 
 
 def shuffle_weight(codes):

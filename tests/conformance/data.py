@@ -35,12 +35,15 @@ def block_scaled(element, rows, k, seed):
     return codes, scales, values.double() * factors
 
 
-def scaled_fp8(rows, k, tile, seed):
-    """FP8 codes, an fp32 scale for each `tile` of them, and the float64 values of both."""
+def scaled_fp8(rows, k, tile, seed, e8m0=False):
+    """FP8 codes, an fp32 or E8M0 scale for each `tile` of them, and the float64 values of both."""
     codes = randn(rows, k, seed=seed).to(FP8)
     scales = (randn(rows // tile[0], k // tile[1], seed=seed + 100) / 2).exp() / 6
-    factors = scales.repeat_interleave(tile[0], dim=0).repeat_interleave(tile[1], dim=1)
-    return codes.view(torch.uint8), scales, codes.double() * factors
+    if e8m0:
+        scales = scales.to(torch.float8_e8m0fnu)
+    factors = scales.double().repeat_interleave(tile[0], dim=0).repeat_interleave(tile[1], dim=1)
+    stored = scales.view(torch.uint8) if e8m0 else scales
+    return codes.view(torch.uint8), stored, codes.double() * factors
 
 
 def assert_product(actual, a, b):

@@ -7,7 +7,16 @@ from torch.testing import assert_close
 
 from . import triton_kernels as kernels
 from .case import Cases
-from .data import FP8, assert_product, block_scaled, poisoned, randint, randn, relative_error
+from .data import (
+    FP8,
+    assert_product,
+    block_scaled,
+    poisoned,
+    randint,
+    randn,
+    relative_error,
+    scaled_fp8,
+)
 from .triton_launch import launch
 
 CASES = Cases()
@@ -18,6 +27,7 @@ SCALED_16, SCALED_32 = "v_mfma_scale_f32_16x16x128_f8f6f4", "v_mfma_scale_f32_32
 
 
 @case("v_mfma_f32_16x16x32_bf16", "ds_read_b64_tr_b16", dtype=BF16, mfma=16, block_k=64)
+@case("v_mfma_f32_16x16x32_f16", dtype=torch.float16, mfma=16, block_k=64)
 @case("v_mfma_f32_32x32x16_bf16", "buffer_load_dwordx4 lds", dtype=BF16, mfma=32, block_k=64)
 @case("v_mfma_f32_16x16x32_fp8_fp8", "buffer_load_dword lds", dtype=FP8, mfma=16, block_k=32)
 @case("v_mfma_f32_32x32x16_fp8_fp8", "ds_read_b64_tr_b8", dtype=FP8, mfma=32, block_k=32)
@@ -73,6 +83,21 @@ def scaled_matmul(a_format, b_format, mfma, b_packed_along_n=False):
     formats = {"A_FORMAT": a_format, "B_FORMAT": b_format, "B_PACKED_ALONG_N": b_packed_along_n}
     args = a, a_scale, b, b_scale, c, k
     record = launch(kernels.scaled_matmul, 1, *args, mfma=mfma, M=m, N=n, BLOCK_K=256, **formats)
+    assert_product(c, a_values, b_values.T)
+    return record
+
+
+@case("v_mfma_f32_16x16x128_f8f6f4 fp8 fp8", e8m0=False, mfma=16)
+@case("v_mfma_f32_32x32x64_f8f6f4 fp8 fp8", e8m0=False, mfma=32)
+@case(f"{SCALED_16} fp8 fp8", e8m0=True, mfma=16)
+@case(f"{SCALED_32} fp8 fp8", e8m0=True, mfma=32)
+def block_scaled_matmul(e8m0, mfma):
+    m, k = 64, 1024
+    a, a_scale, a_values = scaled_fp8(m, k, (1, 128), seed=0, e8m0=e8m0)
+    b, b_scale, b_values = scaled_fp8(128, k, (128, 128), seed=1, e8m0=e8m0)
+    c = poisoned(m, 128)
+    args = a.view(FP8), a_scale, b.view(FP8), b_scale, c, k
+    record = launch(kernels.block_scaled_matmul, 1, *args, mfma=mfma, M=m, E8M0=e8m0)
     assert_product(c, a_values, b_values.T)
     return record
 

@@ -69,6 +69,27 @@ def scaled_matmul(
 
 
 @triton.jit
+def block_scaled_matmul(a, a_scale, b, b_scale, c, k, M: tl.constexpr, E8M0: tl.constexpr):
+    """c = a @ b.T in FP8, with a scale for each 128 values of a and each 128 x 128 of b.
+
+    E8M0 scales are the MFMA's operands. fp32 ones multiply each step's product.
+    """
+    a += tile(M, 128, k)
+    b += tile(128, 128, 1, k)
+    total = tl.zeros((M, 128), tl.float32)
+    for step in range(k // 128):
+        rows, columns = tl.load(a + 128 * step), tl.load(b + 128 * step)
+        if E8M0:
+            by_row = tl.load(a_scale + step + tile(M, 4, k // 128, 0))
+            by_column = tl.load(b_scale + step + tile(128, 4, 0, 0))
+            total = tl.dot_scaled(rows, by_row, "e4m3", columns, by_column, "e4m3", total)
+        else:
+            factors = tl.load(a_scale + step + tile(M, 1, k // 128)) * tl.load(b_scale + step)
+            total += tl.dot(rows, columns) * factors
+    tl.store(c + tile(M, 128, 128), total)
+
+
+@triton.jit
 def attention(q, k, v, out, lse, length, M: tl.constexpr, N: tl.constexpr, D: tl.constexpr):
     """Online-softmax attention of M queries over `length` keys, N at a time."""
     queries = tl.load(q + tile(M, D, D))
