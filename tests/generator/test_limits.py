@@ -85,7 +85,9 @@ def draw_keys(random, family):
         keys |= {"scale_rule": "even", "ties": "even"}
     if keys.get("format") == "fp8_e4m3":
         return {name: keys[name] for name in ("format", "x_dtype")}
-    return keys
+    if keys.get("format") == "fp8_groups":
+        return keys | {"ties": "even", "layout": "plain"}
+    return keys | {"group_size": 128} if family.name == "quant" else keys
 
 
 @pytest.mark.parametrize("name", [*discover_families(), "mine"])

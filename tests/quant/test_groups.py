@@ -105,7 +105,7 @@ def test_num_rows_bounds_the_work(group_size, count, live):
     assert torch.equal(scales.flatten()[: expected_scales.numel()], expected_scales.flatten())
 
 
-@pytest.mark.parametrize("options", SHIPPED[::2] + [MXFP8])
+@pytest.mark.parametrize("options", [*SHIPPED[::2], MXFP8])
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 def test_nan_and_infinity_spoil_only_their_own_row(options, value):
     x = make_values(3, 256)
