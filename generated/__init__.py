@@ -4,12 +4,14 @@
 
 from . import _runtime as _runtime
 from . import aiter_compat as aiter_compat
-from .gemm import mxfp4_gemm
+from .gemm import bf16_gemm, fp8_gemm, mxfp4_gemm
 from .mla import mla_decode
 from .moe import fp8_moe, moe_sort, moe_sort_scales, mxfp4_moe
 from .quant import fp8_group_quantize, fp8_quantize, mxfp4_quantize, shuffle_scales, shuffle_weight
 
 __all__ = [
+    "bf16_gemm",
+    "fp8_gemm",
     "fp8_group_quantize",
     "fp8_moe",
     "fp8_quantize",

@@ -7,6 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from ._aiter.gemm import gemm_a4w4 as gemm_a4w4
+from ._aiter.gemm import gemm_a8w8_blockscale as gemm_a8w8_blockscale
+from ._aiter.gemm import gemm_a8w8_blockscale_bpreshuffle as gemm_a8w8_blockscale_bpreshuffle
+from ._aiter.gemm import gemm_a8w8_blockscale_preshuffle as gemm_a8w8_blockscale_preshuffle
+from ._aiter.gemm import gemm_a16w16 as gemm_a16w16
 from ._aiter.gemm import gemm_afp4wfp4 as gemm_afp4wfp4
 from ._aiter.gemm import gemm_afp4wfp4_pre_quant as gemm_afp4wfp4_pre_quant
 from ._aiter.gemm import gemm_afp4wfp4_preshuffle as gemm_afp4wfp4_preshuffle

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from .._device.mxfp4 import FLOAT_DTYPES
-from .._runtime.checks import check_dtype
-from ..gemm import mxfp4_gemm
+from .._runtime.checks import E8M0_DTYPES, check_dtype, check_shape
+from ..gemm import bf16_gemm, fp8_gemm, mxfp4_gemm
 from .options import require, require_absent
 
 
@@ -95,6 +95,95 @@ def gemm_afp4wfp4_pre_quant(
     return mxfp4_gemm(x, w, w_scales, layout="plain", **_gemm_options(dtype, y, config))
 
 
+def gemm_a8w8_blockscale(
+    XQ: torch.Tensor,
+    WQ: torch.Tensor,
+    x_scale: torch.Tensor,
+    w_scale: torch.Tensor,
+    dtype: torch.dtype | None = torch.bfloat16,
+    isBpreshuffled: bool | torch.Tensor | None = False,
+    config: object = None,
+    skip_reduce: bool | None = False,
+    *,
+    y: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`fp8_gemm` on plain weights. It is Triton's function too, whose sixth argument is `y`."""
+    if isinstance(isBpreshuffled, torch.Tensor):
+        y, isBpreshuffled = isBpreshuffled, False
+    require("isBpreshuffled", isBpreshuffled, False, None, why="see the _bpreshuffle function")
+    options = _gemm_options(dtype, y, config, skip_reduce)
+    return fp8_gemm(XQ, WQ, w_scale, layout="plain", a_scale=x_scale, **options)
+
+
+def gemm_a8w8_blockscale_bpreshuffle(
+    XQ: torch.Tensor,
+    WQ: torch.Tensor,
+    x_scale: torch.Tensor,
+    w_scale: torch.Tensor,
+    dtype: torch.dtype = torch.bfloat16,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`fp8_gemm` on shuffled weights. The bytes of `x_scale` are transposed, whatever it claims."""
+    options = _gemm_options(dtype, out)
+    return fp8_gemm(XQ, WQ, w_scale, layout="shuffled", a_scale=_transposed(x_scale), **options)
+
+
+def gemm_a8w8_blockscale_preshuffle(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    x_scale: torch.Tensor,
+    w_scale: torch.Tensor,
+    dtype: torch.dtype | None = torch.bfloat16,
+    y: torch.Tensor | None = None,
+    config: object = None,
+    skip_reduce: bool | None = False,
+    is_x_scale_tranposed: bool | None = True,  # As aiter spells it.
+) -> torch.Tensor:
+    """Triton's form of the last, with the weights viewed with 16 rows to a row."""
+    require("w.is_shuffled", getattr(w, "is_shuffled", None), True, None)
+    a_scale = _transposed(x_scale) if is_x_scale_tranposed else x_scale
+    w = _unfolded("w", check_dtype("w", w, torch.float8_e4m3fn), 16)
+    options = _gemm_options(dtype, y, config, skip_reduce)
+    return fp8_gemm(x, w, w_scale, layout="shuffled", a_scale=a_scale, **options)
+
+
+def gemm_a16w16(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    dtype: torch.dtype | None = torch.bfloat16,
+    y: torch.Tensor | None = None,
+    config: object = None,
+    activation: str | None = None,
+    skip_reduce: bool | None = False,
+    *,
+    otype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """`bf16_gemm`, as Triton's function. `otype` and the tag on `w` are those of `tuned_gemm`'s."""
+    require_absent(activation=activation)
+    check_dtype("x", x, torch.bfloat16, torch.float16)
+    options = _gemm_options(otype or dtype or x.dtype, y, config, skip_reduce)
+    layout = "shuffled" if getattr(w, "is_shuffled", False) else "plain"
+    if x.dim() > 2 and y is None:
+        out = bf16_gemm(x.flatten(0, -2), w, layout=layout, bias=bias, **options)
+        return out.unflatten(0, x.shape[:-1])
+    return bf16_gemm(x, w, layout=layout, bias=bias, **options)
+
+
+def _transposed(x_scale: torch.Tensor) -> torch.Tensor:
+    """An honest view of scales that lie group by group."""
+    check_dtype("x_scale", x_scale, torch.float32, *E8M0_DTYPES)
+    check_shape("x_scale", x_scale, "M", "K / 128")
+    if x_scale.T.is_contiguous():
+        return x_scale
+    if not x_scale.is_contiguous():
+        raise ValueError(
+            f"x_scale has shape {list(x_scale.shape)} and strides {x_scale.stride()}; "
+            "it must be dense, since its bytes are read as [K / 128, M]"
+        )
+    return x_scale.view(x_scale.shape[::-1]).T
+
+
 def _gemm_options(
     dtype: object, y: torch.Tensor | None = None, config: object = None, skip_reduce: object = False
 ) -> dict[str, Any]:
@@ -108,7 +197,7 @@ def _gemm_options(
 
 def _unfolded(name: str, matrix: torch.Tensor, rows: int) -> torch.Tensor:
     """A view of a shuffled matrix that came with `rows` rows in each of its own."""
-    check_dtype(name, matrix, torch.uint8, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
+    check_dtype(name, matrix, *E8M0_DTYPES, torch.float4_e2m1fn_x2, torch.float8_e4m3fn)
     if matrix.dim() != 2 or matrix.shape[1] % 256 or not matrix.is_contiguous():
         raise ValueError(
             f"{name} has shape {list(matrix.shape)} and strides {matrix.stride()}; "

@@ -55,6 +55,7 @@ class Plan(NamedTuple):
 
 
 KERNELS = Table[Plan]("gemm", Path(__file__).parent, ["gfx950", "sm_90"])
+KERNELS.defaults = {"b_dtype": "mxfp4", "quantize_to": "mxfp4", "scale_dtype": "fp32"}
 
 # fmt: off
 KERNELS.add("gfx950/gemm_n2112_k7168_plain_bf16_even_even.hip", dict(n=2112, k=7168, layout="plain",

@@ -21,6 +21,8 @@ struct Problem {
   Dtype out_dtype;  // The bias's too.
   ScaleRule scale_rule;
   Ties ties;
+  Format a_format = Format::mxfp4;
+  Format b_format = Format::mxfp4;
 };
 
 template <Problem kProblem>

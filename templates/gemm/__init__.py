@@ -1,5 +1,5 @@
-"""Matrix products with MXFP4 weights."""
+"""Matrix products with MXFP4, FP8 or 16-bit weights."""
 
-from .linear import mxfp4_gemm
+from .linear import bf16_gemm, fp8_gemm, mxfp4_gemm
 
-__all__ = ["mxfp4_gemm"]
+__all__ = ["bf16_gemm", "fp8_gemm", "mxfp4_gemm"]

@@ -19,10 +19,10 @@ class Writer;
 template <class S, Problem kProblem, Layout kScaleLayout>
 WS_DEVICE auto read_activations(const Operand& a, u32 first_row, u32 rows) {
   // Where an earlier launch of this call quantised them, it shuffled their scales.
-  constexpr Layout kLayout = kProblem.a_dtype == Dtype::mxfp4 ? kScaleLayout : Layout::shuffled;
+  constexpr Layout kLayout = kProblem.a_dtype >= Dtype::mxfp4 ? kScaleLayout : Layout::shuffled;
   using Fused = QuantizingReader<S, kProblem.a_dtype, Quantizer<kProblem>>;
   if constexpr (S::kFused) return Fused::dense(a, first_row, rows);
-  else return Mxfp4Reader<S, kLayout>::dense(a, first_row, rows);
+  else return CopyingReader<S, kLayout>::dense(a, first_row, rows);
 }
 
 template <class S, class Activations, class Weights, class Tile>
@@ -39,7 +39,7 @@ WS_DEVICE auto start_main_loop(const Activations& activations, const Weights& we
 
 template <Problem kProblem, Tiling kTiling, Layout kAScaleLayout = kProblem.layout>
 WS_DEVICE void linear(const Operand& a, const Operand& b, u32 m, u32 partition, const Output& out) {
-  using S = Shape<kProblem.k, kTiling>;
+  using S = Shape<kProblem.k, kTiling, kProblem.a_format, kProblem.b_format>;
   static_assert(SplitK<S>::kLdsBytes == kTiling.lds_bytes, "the plan's LDS");
   // Plain rows come as half lines, which the cache has to keep until the other half is wanted.
   constexpr bool kReadOnce = kTiling.band == 1 && kProblem.layout == Layout::shuffled;

@@ -81,8 +81,10 @@ def draw_keys(random, family):
         )
         if isinstance(values, range) and random.random() < 0.08:
             keys[name] = random.choice([keys[name] + 1, values[-1] + values.step, -1])
-    if family.name == "gemm" and keys["a_dtype"] == "mxfp4":
-        keys |= {"scale_rule": "even", "ties": "even"}
+    if family.name == "gemm":
+        if any(each.key == "a_dtype" for each in family.spec(**keys).objections()):
+            keys["a_dtype"] = keys["b_dtype"]
+        keys |= {key: getattr(family.spec, key) for key in family.spec(**keys).idle_keys()}
     if keys.get("format") == "fp8_e4m3":
         return {name: keys[name] for name in ("format", "x_dtype")}
     if keys.get("format") == "fp8_groups":

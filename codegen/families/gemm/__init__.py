@@ -1,4 +1,4 @@
-"""Matrix products with MXFP4 weights."""
+"""Matrix products with MXFP4, FP8 or 16-bit weights."""
 
 from ...family import Family
 from . import table
@@ -11,7 +11,7 @@ FAMILY = Family(
     GemmWorkload,
     GemmHints,
     plan,
-    exports=["mxfp4_gemm"],
+    exports=["bf16_gemm", "fp8_gemm", "mxfp4_gemm"],
     records=(table.Tiling, table.Plan),
     joint_limits=joint_limits,
 )

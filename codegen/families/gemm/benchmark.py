@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
+from ...arithmetic import ceil_div
 from ...harness.benchmark import Benchmark, Call
-from ...harness.mxfp4 import BLOCK
 from ...schema import keys_of
 from ...targets import Target
 from ..quant.inputs import DTYPES
+from .formats import FP8, MXFP4
 from .inputs import make_case
 from .plan import ranked
 from .spec import GemmSpec, GemmWorkload, TilingHints
@@ -26,26 +27,39 @@ _TRIED_TILINGS = 24
 def prepare(
     package: ModuleType, spec: GemmSpec, workload: GemmWorkload, device: torch.device
 ) -> Benchmark:
-    m, n, k = workload.m, spec.n, spec.k
+    m = workload.m
     inputs = make_case(spec, m).on(device)
-    row_bytes = k // 2 + k // BLOCK
-    a_bytes = m * (2 * k if spec.quantizes else row_bytes)
-    has_peer = spec.layout == "shuffled" and not spec.bias and spec.out_dtype == "bf16"
+    is_plain_call = not spec.bias and spec.out_dtype == "bf16"
+    has_peer = spec.a_format is FP8 or (spec.a_format is MXFP4 and spec.layout == "shuffled")
     return Benchmark(
-        call=functools.partial(package.mxfp4_gemm, **inputs),
-        compulsory_bytes=a_bytes
-        + n * row_bytes
-        + DTYPES[spec.out_dtype].itemsize * n * (m + spec.bias),
-        peer=functools.partial(_aiter_call, spec, m, device) if has_peer else None,
+        call=functools.partial(getattr(package, spec.function), **inputs),
+        compulsory_bytes=compulsory_bytes(spec, m),
+        peer=(
+            functools.partial(_aiter_call, spec, m, device) if is_plain_call and has_peer else None
+        ),
     )
+
+
+def compulsory_bytes(spec: GemmSpec, m: int) -> int:
+    n, k, b = spec.n, spec.k, spec.b_format
+    a_bytes = m * k * (2 if spec.has_float_a else spec.a_format.bytes)
+    scale_rows = n if b.is_mx else ceil_div(n, FP8.scale_elems)
+    b_bytes = k * (n * b.bits / 8 + scale_rows * (b.bytes - b.bits / 8))
+    return int(a_bytes + b_bytes) + DTYPES[spec.out_dtype].itemsize * n * (m + spec.bias)
 
 
 def _aiter_call(spec: GemmSpec, m: int, device: torch.device, aiter: ModuleType) -> Call:
     """aiter's GEMM alone: its activations are quantised beforehand."""
-    inputs = make_case(dataclasses.replace(spec, a_dtype="mxfp4"), m).on(device)
-    codes = (inputs[name].view(torch.float4_e2m1fn_x2) for name in ("a", "b"))
-    scales = (inputs[name].view(torch.float8_e8m0fnu) for name in ("a_scale", "b_scale"))
-    return functools.partial(aiter.gemm_a4w4, *codes, *scales, bpreshuffle=True)
+    inputs = make_case(dataclasses.replace(spec, a_dtype=spec.b_dtype), m).on(device)
+    a, b, a_scale, b_scale = (inputs[name] for name in ("a", "b", "a_scale", "b_scale"))
+    if spec.b_format is MXFP4:
+        codes = (each.view(torch.float4_e2m1fn_x2) for each in (a, b))
+        scales = (each.view(torch.float8_e8m0fnu) for each in (a_scale, b_scale))
+        return functools.partial(aiter.gemm_a4w4, *codes, *scales, bpreshuffle=True)
+    if spec.layout == "plain":
+        return functools.partial(aiter.gemm_a8w8_blockscale, a, b, a_scale, b_scale)
+    transposed = a_scale.T.view(a_scale.shape)
+    return functools.partial(aiter.gemm_a8w8_blockscale_bpreshuffle, a, b, transposed, b_scale)
 
 
 def search_space(

@@ -14,9 +14,10 @@ from ...arithmetic import ceil_div
 from ...planning import fits, hinted
 from ...targets import Target
 from . import table
+from .formats import MXFP4
 from .gfx950 import Gfx950Tiling
 from .spec import GemmSpec, TilingHints
-from .tiling import MXFP4_BYTES, STEP, TILE, Range, Tiling, fusings_for, in_order_if_invariant
+from .tiling import STEP, TILE, Range, Tiling, fewest_steps, fusings_for, in_order_if_invariant
 
 _HEIGHTS = (16, 32, 64, 96, 128, 160, 192, 224, 256)
 # Waves, and the slices that they form.
@@ -48,14 +49,15 @@ def candidates(
     is_free = replace(hints, elastic=None) == TilingHints()
     hints = in_order_if_invariant(spec, hints)
     grids = {(hints.waves or w, hints.slices or s): None for w, s in _WAVES}
-    for (waves, slices), tiles in itertools.product(grids, [1] if hints.cols else _TALLEST):
+    for (waves, slices), (tiles, tallest) in itertools.product(grids, _wave_tiles(spec, hints)):
         if is_free and tiles == 3 and slices > 1:
             continue  # The estimate flatters these by a sixth.
         cols = hints.cols or max(waves // slices, 1) * tiles * TILE
-        tallest = _TALLEST[tiles]
         for splits in hinted(hints.splits, (1, *Gfx950Tiling.SPLIT_COUNTS)):
             width = ceil_div(spec.n, cols) * splits
             down, rows = table.Tiling.partition(m, hints.rows or tallest, width, units)
+            if tallest < _TALLEST[tiles] and down * width <= units:
+                break  # The tallest has given the same.
             is_narrow = down * width > units and (splits > 1 or slices > 1 or waves * tiles < 8)
             if is_free and (is_narrow or (splits > 1 and rows > 64)):
                 break
@@ -68,16 +70,27 @@ def candidates(
             for fused in hinted(hints.fused, fusings_for(spec, m)):
                 if is_free and fused and rows > 64:
                     continue
-                step_bytes = slices * STEP * (rows * (2 if fused else MXFP4_BYTES) + cols / 2)
-                depths = _depths(spec.k / splits / slices / STEP, slices, step_bytes)
+                a_bytes = rows * (2 if fused else spec.a_format.bytes)
+                step_bytes = slices * STEP * (a_bytes + cols * spec.b_format.bits / 8)
+                least = fewest_steps(spec, slices)
+                depths = _depths(spec.k / splits / slices / STEP, least, step_bytes)
                 for steps in hinted(hints.steps, depths):
                     sizes = (most_rows, cols, waves, slices, steps, stages, splits, band)
                     yield Gfx950Tiling(spec, target, span, *sizes, stagger, fused, 1)
 
 
-def _depths(all_steps: float, slices: int, step_bytes: float) -> list[int]:
-    least, *deeper = (1, 2, 4, 8)[slices % 2 :]
-    usual = [steps for steps in deeper if steps < 1.5 * all_steps]
+def _wave_tiles(spec: GemmSpec, hints: TilingHints) -> list[tuple[int, int]]:
+    """A wave's column tiles, and the most rows. Wider formats may leave registers for fewer."""
+    lower = [] if spec.a_format is MXFP4 or hints.rows else [192, 128, 64, 32]
+    return [
+        (tiles, rows)
+        for tiles in ([1] if hints.cols else _TALLEST)
+        for rows in (_TALLEST[tiles], *(each for each in lower if each < _TALLEST[tiles]))
+    ]
+
+
+def _depths(all_steps: float, least: int, step_bytes: float) -> list[int]:
+    usual = [steps for steps in (2, 4, 8) if least < steps < 1.5 * all_steps]
     usual = [steps for steps in (least, *usual) if int(steps * step_bytes) < _K_TILE_BYTES.stop]
     return [s for s in usual if s * step_bytes >= _K_TILE_BYTES.start] or usual[-1:] or [least]
 

@@ -1,12 +1,13 @@
-"""What a tiling takes on gfx950, where the scaled MFMA reads both operands as MXFP4."""
+"""What a tiling takes on gfx950, where operands stay in their formats up to the MFMA."""
 
 import math
 
 from ...arithmetic import ceil_div, round_up
 from ...planning import Footprint
 from . import table
+from .formats import FP8, MXFP4, Format
 from .gfx950_cost import CostedTiling, microseconds
-from .tiling import L2_BYTES, TILE, Range
+from .tiling import L2_BYTES, STEP, TILE, Range
 
 READ_ONCE_M = 32  # Up to here one workgroup takes all rows, so that weights are requested once.
 _SHORT_M = 64  # Up to here a launch is short enough for the waves' start and issue to count.
@@ -68,7 +69,8 @@ class Gfx950Tiling(CostedTiling):
     @property
     def passes(self) -> int:
         """A thread's 16-byte loads of activations, for one K tile."""
-        loads = ceil_div(self.rows * self.k_tile // (8 if self.fused else 32), self.threads)
+        bits = 16 if self.fused else self.spec.a_format.bits
+        loads = ceil_div(self.rows * self.k_tile * bits // 128, self.threads)
         return round_up(loads, 2) if self.fused and loads > 1 else loads
 
     @property
@@ -77,8 +79,12 @@ class Gfx950Tiling(CostedTiling):
 
     @property
     def footprint(self) -> Footprint:
-        scales = round_up(ceil_div(self.rows, 32) * self.k_tile // 256 * (256 + 4), 16)
-        stage = self.rows * (self.k_tile // 2 + 32) + scales
+        a = self.spec.a_format
+        if a.is_mx:
+            scales = ceil_div(self.rows, 32) * self.k_tile // 256 * (256 + 4)
+        else:
+            scales = 4 * self.rows * (self.k_tile // STEP | 1) * bool(a.scale_elems)
+        stage = self.rows * (self.k_tile * a.bits // 8 + 32) + round_up(scales, 16)
         return Footprint(min(self.k_tiles, 2) * stage + self.exchange_bytes, self._registers())
 
     def _registers(self) -> int:
@@ -87,32 +93,44 @@ class Gfx950Tiling(CostedTiling):
         Only _WORKING_REGISTERS is fitted: it is the allowance for clang 22's addresses and
         temporaries under which the shipped kernels do not spill.
         """
+        a, b = self.spec.a_format, self.spec.b_format
         accumulators = 4 * self.row_tiles * self.col_tiles
         quads = self.spec.layout == "shuffled" and self.spec.k % 256 == 0 and self.steps % 2 == 0
-        weights = self.col_tiles * self.steps * _fragment(quads and self.col_tiles % 2 == 0)
-        per_pass = 4 if self.fused else _fragment(quads and self.rows % 32 == 0)
+        weights = self.col_tiles * self.steps * _fragment(b, quads and self.col_tiles % 2 == 0)
+        per_pass = 4 if self.fused else _fragment(a, quads and self.rows % 32 == 0) / a.chunks
         stages = min(self.stages, self.k_tiles)
-        row_tile = self.steps * _fragment(quads and self.row_tiles % 2 == 0)
+        row_tile = self.steps * _fragment(a, quads and self.row_tiles % 2 == 0)
         if self.elastic:
             # Two row tiles are read ahead, or one of many steps, and one may be held back.
-            read = min(self.row_tiles, 2 + (self.steps <= 2) + (self.least_row_tiles > 1))
-            rows = self._elastic_row_registers() - 8 + (self.steps > 2) * (8 + self.row_tiles)
+            is_deep = self.steps * a.chunks > 2
+            read = min(self.row_tiles, 3 - is_deep + (self.least_row_tiles > 1))
+            rows = self._elastic_row_registers() - 8 + is_deep * (8 + self.row_tiles)
         else:
             read = min(self.row_tiles, 3)
-            rows = self.passes * (
-                self.row_stages * per_pass + (1 if per_pass == _fragment(True) else 3)
-            )
+            addresses = 3 if self.fused or per_pass == _fragment(MXFP4, False) else 1
+            rows = self.passes * (self.row_stages * per_pass + addresses)
         looping = accumulators + stages * weights + self.col_tiles + read * row_tile + rows
+        looping += self._product_registers()
         partials = 4 * ceil_div(self.row_tiles * self.col_tiles, self.slices) * (self.splits + 1)
         return max(math.ceil(looping), partials if self.splits > 1 else 0) + _WORKING_REGISTERS
+
+    def _product_registers(self) -> int:
+        """For products that wait for their fp32 scales, or for MXFP4 weights once widened."""
+        if self.spec.a_format is FP8:
+            return 4 * self.col_tiles
+        widens = self.spec.a_format.bits == 16 and self.spec.b_format is MXFP4
+        return 16 * self.col_tiles * self.steps * widens
 
     def _elastic_row_registers(self) -> float:
         """For one K tile of activations on its way to LDS, with its addresses."""
         if self.fused:
             return 6 * self.passes
+        a, steps = self.spec.a_format, ceil_div(self.rows * self.k_tile // STEP, self.threads)
+        if not a.is_mx:
+            return 5 * self.passes + 2 * steps * bool(a.scale_elems)
         if self.spec.layout == "shuffled" and self.spec.k % 256 == 0 and self.rows % 32 == 0:
-            return 5 * (self.passes + ceil_div(self.rows * self.k_tile // 128, self.threads))
-        return 8 * self.passes
+            return 5 * (self.passes + steps)
+        return (5 + 3 / a.chunks) * self.passes
 
     @property
     def width(self) -> int:
@@ -132,6 +150,6 @@ class Gfx950Tiling(CostedTiling):
         return microseconds(self, m)
 
 
-def _fragment(quads: bool) -> float:
-    """The registers for a lane's block and its scale. With `quads`, four scales share one."""
-    return 4.25 if quads else 5
+def _fragment(operand: Format, quads: bool) -> float:
+    """The registers for a lane's part of a K step. With `quads`, four MX scales share one."""
+    return 4 * operand.chunks + (0.25 if quads and operand.is_mx else bool(operand.scale_elems))

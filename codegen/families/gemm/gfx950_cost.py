@@ -6,13 +6,14 @@ Its constants are fitted to the timing model, on the tilings that it ranks high.
 import math
 from abc import abstractmethod
 
-from .tiling import MXFP4_BYTES, TILE, Tiling
+from .formats import FP8, MXFP4
+from .tiling import TILE, Tiling
 
 # Microseconds, and bytes a microsecond.
 _LAUNCH = 2.4
 _CYCLE = 1 / 2400
 _HBM_RATE = 6.4e6
-_PRODUCTS_PER_CYCLE = 8192  # On one compute unit.
+_PRODUCTS_PER_CYCLE = 8192  # Of MXFP4, on one compute unit.
 _BYTES_IN_FLIGHT = 32 * 1024  # On one compute unit.
 _XCD_RATE = 1.3e6
 _FAR_TRIP = 0.55  # Until the last of the lines in flight arrives, if some come from HBM.
@@ -35,6 +36,8 @@ _CHAINED = 30  # More, for an MFMA that needs the result of the last.
 _READ = 17
 _LOAD = 32
 _QUANTIZE = 110
+_FP8_QUANTIZING = 2.2  # Times as long as for MXFP4.
+_RESCALE = 30  # To apply fp32 scales to an MFMA's result.
 _K_TILE = 130
 _START = 0.52  # For each wave of the first round.
 _STORE = 130
@@ -91,12 +94,13 @@ def microseconds(t: CostedTiling, m: int) -> float:
 
     total = fixed + rounds * _loop(memory, core, t.k_tiles)
     # The clock falls by up to a third as the matrix cores get from 25% to 40% busy.
-    busy = down * row_tiles * TILE * n * k / _PRODUCTS_PER_CYCLE * _CYCLE / units / total
+    products = down * row_tiles * TILE * n * k * t.spec.a_format.chunks
+    busy = products / _PRODUCTS_PER_CYCLE * _CYCLE / units / total
     if busy > 0.25:
         slowing = 1 / (1 - min(busy - 0.25, 0.15) / 0.45)
         total = fixed + rounds * _loop(memory, core * slowing, t.k_tiles)
     if t.spec.quantizes and not t.fused:
-        total += _QUANTIZER + m * k * (2 + MXFP4_BYTES) / _QUANTIZER_RATE
+        total += _QUANTIZER + m * k * (2 + t.spec.a_format.bytes) / _QUANTIZER_RATE
     return total
 
 
@@ -113,15 +117,15 @@ def _together(first: float, second: float) -> float:
 def _memory(t: CostedTiling, m: int, down: int, rows: int, rounds: int, running: int) -> float:
     """To load one K tile."""
     k = t.spec.k / t.splits / t.k_tiles
-    a_bytes = 2 if t.fused else MXFP4_BYTES
-    own_a, own_b = rows * k * a_bytes, t.cols * k * MXFP4_BYTES
+    a_bytes, b_bytes = t.a_bytes, t.spec.b_format.bytes
+    own_a, own_b = rows * k * a_bytes, t.cols * k * b_bytes
     per_xcd = max(running / t.target.xcds, 1)
     band = min(t.band, down, per_xcd)
     # Loads return in order, so all come at HBM's pace unless a stagger gathers the misses.
     trip = _NEAR_TRIP + (_FAR_TRIP - _NEAR_TRIP) / (band if t.stagger and t.k_tiles > 1 else 1)
     trips = max((own_a + own_b) / _BYTES_IN_FLIGHT, 1 / t.row_stages)
     link = (band * own_a + per_xcd / band * own_b) / _XCD_RATE
-    hbm = t.spec.k * (t.spec.n * MXFP4_BYTES + m * a_bytes) / _HBM_RATE / rounds / t.k_tiles
+    hbm = t.spec.k * (t.spec.n * b_bytes + m * a_bytes) / _HBM_RATE / rounds / t.k_tiles
     return _together(trips * trip, max(link, hbm))
 
 
@@ -132,12 +136,19 @@ def _k_tile_cycles(t: CostedTiling, rows: int, row_tiles: int) -> float:
     quantized = t.fused * passes
     if t.ragged or t.elastic:
         quantized = min(quantized, t.passes * rows / t.rows + 1)
-    reads = row_tiles * t.steps
-    mfmas = reads * t.col_tiles
-    scale_loads = 0.25 if t.col_tiles % 2 == t.steps % 2 == t.spec.k % 256 == 0 else 1
-    weights = t.col_tiles * t.steps
+    a, b = t.spec.a_format, t.spec.b_format
+    if a is not MXFP4:
+        quantized *= _FP8_QUANTIZING
+    reads = row_tiles * t.steps * a.chunks
+    mfmas = reads * t.col_tiles  # In units of 16 cycles.
+    weights = t.col_tiles * t.steps * b.chunks
+    if b.is_mx:
+        scale_loads = 0.25 if t.col_tiles % 2 == t.steps % 2 == t.spec.k % 256 == 0 else 1
+    else:
+        scale_loads = bool(b.scale_elems) / b.chunks / math.gcd(t.col_tiles, 8)
     own = _K_TILE + _READ * reads + _LOAD * (passes + weights * (1 + scale_loads))
     own += quantized * _QUANTIZE + (t.col_tiles == 1) * mfmas * _CHAINED
+    own += (a is FP8) * mfmas * _RESCALE
     simd = sharing * (_MATRIX * mfmas + quantized * _VALU)
     lds = t.waves * _LDS * reads
     loads = passes * (1 + t.fused / 2) + weights * (1 + scale_loads * _SCALE_PATH)

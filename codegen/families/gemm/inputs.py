@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ...arithmetic import ceil_div
+from ...harness import fp8
 from ...harness.machine import on_device
 from ...harness.mxfp4 import BLOCK
 from ..quant.inputs import DTYPES, make_values
@@ -16,17 +18,21 @@ from ..quant.reference import (
     shuffle_scales_reference,
     shuffle_weight_reference,
 )
-from .reference import mxfp4_gemm_reference
+from .formats import FP8, FP8_E8M0, MXFP4, MXFP8
+from .reference import bf16_gemm_reference, fp8_gemm_reference, mxfp4_gemm_reference
 from .spec import GemmSpec
 
 
 @dataclass(frozen=True)
 class Case:
     arguments: dict[str, Any]  # For the dispatcher, on the CPU.
-    plain: tuple[Any, ...]  # For the reference.
+    plain: tuple[Any, ...]  # For the reference: a, a_scale, b, b_scale and bias.
 
     def expected(self) -> torch.Tensor:
-        return mxfp4_gemm_reference(*self.plain)
+        a, _, b, b_scale, bias = self.plain
+        if b_scale is None:
+            return bf16_gemm_reference(a, b, bias)
+        return (fp8_gemm_reference if b.dtype == fp8.FP8 else mxfp4_gemm_reference)(*self.plain)
 
     def with_plain_a_scale(self) -> "Case":
         plain = {"a_scale": self.plain[1], "a_scale_layout": "plain"}
@@ -37,37 +43,77 @@ class Case:
 
 
 def make_case(spec: GemmSpec, m: int, seed: int = 0) -> Case:
-    dtype = spec.a_dtype if spec.quantizes else "bf16"
+    dtype = spec.a_dtype if spec.has_float_a else "bf16"
     values = make_values(m, spec.k, octaves=2, seed=seed, dtype=dtype)
-    a, a_scale = mxfp4_quantize_reference(values, spec.scale_rule, spec.ties)
+    a, a_scale = quantized(spec, values)
     b, b_scale, bias, laid_out, laid_out_scale = copy.deepcopy(_weights(spec, seed))
     arguments = {
-        "a": values if spec.quantizes else a,
+        "a": values if spec.has_float_a else a,
         "b": laid_out,
-        "b_scale": laid_out_scale,
         "layout": spec.layout,
-        "a_scale": None if spec.quantizes else _lay_out(spec, a_scale),
         "bias": bias if spec.bias else None,
-        "scale_rule": spec.scale_rule,
-        "ties": spec.ties,
         "out_dtype": spec.out_dtype,
         "batch_invariant": spec.batch_invariant,
     }
+    if b_scale is not None:
+        arguments["b_scale"] = laid_out_scale
+        arguments["a_scale"] = None if spec.has_float_a else lay_out_scales(spec, a_scale)
+    if spec.a_format is MXFP4:
+        arguments |= {"scale_rule": spec.scale_rule, "ties": spec.ties}
+    elif spec.b_format is MXFP4:
+        arguments["quantize_to"] = spec.quantize_to
     return Case(arguments, (a, a_scale, b, b_scale, arguments["bias"]))
 
 
+def quantized(spec: GemmSpec, values: torch.Tensor) -> tuple[torch.Tensor, Any]:
+    """Activations as they are multiplied, and their plain scales if they have any."""
+    form = spec.a_format
+    if form is MXFP4:
+        return mxfp4_quantize_reference(values, spec.scale_rule, spec.ties)
+    if not form.scale_elems:
+        return values, None
+    codes, scales = fp8.quantize(values, form.scale_elems, "reciprocal" if form is FP8 else "pow2")
+    return codes, scales if form is FP8 else fp8.to_e8m0(scales)
+
+
+def lay_out_scales(spec: GemmSpec, scales: torch.Tensor) -> torch.Tensor:
+    """Of activations. Beside shuffled weights, FP8's are transposed as aiter's are."""
+    if spec.layout == "plain":
+        return scales
+    if spec.a_format in (MXFP4, MXFP8):
+        return shuffle_scales_reference(scales, NAN_SCALE)
+    return scales.T.contiguous().T
+
+
 @functools.lru_cache(maxsize=1)  # A kernel is run at several M, and shuffling is slow.
-def _weights(spec: GemmSpec, seed: int) -> tuple[torch.Tensor, ...]:
+def _weights(spec: GemmSpec, seed: int) -> tuple[Any, ...]:
     """Plain codes and scales, a bias, then the codes and scales in the spec's layout."""
     random = torch.Generator().manual_seed(seed + 1)
-    b = torch.randint(256, (spec.n, spec.k // 2), generator=random, dtype=torch.uint8)
-    b_scale = torch.randint(
-        123, 128, (spec.n, spec.k // BLOCK), generator=random, dtype=torch.uint8
-    )
-    bias = (torch.randn(spec.n, generator=random) * spec.k**0.5).to(DTYPES[spec.out_dtype])
-    codes = b if spec.layout == "plain" else shuffle_weight_reference(b)
-    return b, b_scale, bias, codes, _lay_out(spec, b_scale)
+    b, b_scale = _plain_weights(spec, random)
+    size = 1 if b.dtype == fp8.FP8 else spec.k**0.5
+    bias = (torch.randn(spec.n, generator=random) * size).to(DTYPES[spec.out_dtype])
+    if spec.layout == "plain":
+        return b, b_scale, bias, b, b_scale
+    codes = shuffle_weight_reference(b.view(torch.uint8)).view(b.dtype)
+    if spec.b_format is MXFP4:
+        return b, b_scale, bias, codes, shuffle_scales_reference(b_scale, NAN_SCALE)
+    return b, b_scale, bias, codes, b_scale
 
 
-def _lay_out(spec: GemmSpec, scales: torch.Tensor) -> torch.Tensor:
-    return scales if spec.layout == "plain" else shuffle_scales_reference(scales, NAN_SCALE)
+def _plain_weights(spec: GemmSpec, random: torch.Generator) -> tuple[torch.Tensor, Any]:
+    n, k, form = spec.n, spec.k, spec.b_format
+
+    def some_bytes(least: int, end: int, *shape: int) -> torch.Tensor:
+        return torch.randint(least, end, shape, generator=random, dtype=torch.uint8)
+
+    if form is MXFP4:
+        return some_bytes(0, 256, n, k // 2), some_bytes(123, 128, n, k // BLOCK)
+    if not form.scale_elems:
+        return torch.randn(n, k, generator=random).to(DTYPES[spec.b_dtype]), None
+    codes = (some_bytes(0, 127, n, k) | some_bytes(0, 2, n, k) << 7).view(fp8.FP8)  # All but NaN.
+    # As in a model, results are of about size 1. FP8 tensor cores keep too few bits for more.
+    top = 127 - 7 - (k.bit_length() + 1) // 2
+    exponents = some_bytes(top - 4, top + 1, ceil_div(n, fp8.BLOCK), k // fp8.BLOCK)
+    if form is FP8_E8M0:
+        return codes, exponents
+    return codes, torch.exp2(exponents - 127.0 + torch.rand(exponents.shape, generator=random))

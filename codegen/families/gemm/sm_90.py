@@ -82,7 +82,9 @@ class Sm90Tiling(Tiling):
         return round_up(accumulators + weights + _WORKING_REGISTERS, 8)
 
     def objections(self) -> Iterator[Objection]:
-        if self.splits not in SM_90_CLUSTERS:
+        if self.spec.product != "mxfp4":
+            yield Objection("", "sm_90 multiplies only MXFP4 by MXFP4")
+        elif self.splits not in SM_90_CLUSTERS:
             remedy = f"splits form a cluster, which has at most {max(SM_90_CLUSTERS)} workgroups"
             yield Objection(self.range.name, remedy)
         elif self.waves % (self.slices * self.target.group_waves):

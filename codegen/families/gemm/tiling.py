@@ -12,11 +12,12 @@ from ...family import Objection
 from ...planning import Footprint, fits, hinted
 from ...targets import Target
 from . import table
+from .formats import MXFP4
 from .spec import GemmSpec, TilingHints
 
 TILE = 16
 STEP = 128
-MXFP4_BYTES = 17 / 32  # For each element, with its share of a scale.
+MXFP4_BYTES = MXFP4.bytes
 _ONE_LAUNCH_M = 64  # Up to here activations are always quantised inside the GEMM.
 _MOST_BAND = 8
 L2_BYTES = 4 * 2**20  # Staggered workgroups need all that their XCD reads to stay there.
@@ -95,7 +96,8 @@ class Tiling(ABC):
         ):
             down = ceil_div(m, rows)
             band = hints.band or min(down, _MOST_BAND)
-            fits_l2 = spec.k * (m * (2 if fused else 0.5) + spec.n / 2 / target.xcds) <= L2_BYTES
+            bits = m * (16 if fused else spec.a_format.bits)
+            fits_l2 = spec.k * (bits + spec.n * spec.b_format.bits / target.xcds) <= 8 * L2_BYTES
             may_stagger = cls.STAGGERS and band > 1 and fits_l2
             tiles_per_unit = down * spec.n / TILE / target.compute_units
             for waves, slices, cols in _wave_grids(hints, cls.wave_counts(m, rows), tiles_per_unit):
@@ -104,7 +106,7 @@ class Tiling(ABC):
                 for splits in hinted(
                     hints.splits, [1, *(s for s in cls.SPLIT_COUNTS if s <= room)]
                 ):
-                    for steps in hinted(hints.steps, _depths(spec.k / splits, slices, rows)):
+                    for steps in hinted(hints.steps, _depths(spec, splits, slices, rows)):
                         sizes = (rows, cols, waves, slices, steps, stages, splits, band, stagger)
                         yield cls(spec, target, span, *sizes, fused)
 
@@ -162,11 +164,14 @@ class Tiling(ABC):
         return 2 if self.row_tiles > 2 else 1
 
     @property
+    def a_bytes(self) -> float:
+        """For each element of `a` that it loads."""
+        return 2 if self.fused else self.spec.a_format.bytes
+
+    @property
     def k_tile_bytes(self) -> float:
         """What a workgroup loads of both operands."""
-        return self.k_tile * (
-            self.rows * (2 if self.fused else MXFP4_BYTES) + self.cols * MXFP4_BYTES
-        )
+        return self.k_tile * (self.rows * self.a_bytes + self.cols * self.spec.b_format.bytes)
 
     @property
     def wanted_stages(self) -> int:
@@ -181,14 +186,14 @@ class Tiling(ABC):
     def objections(self) -> Iterator[Objection]:
         key, k = self.range.name, self.spec.k
         if self.fused and not self.spec.quantizes:
-            yield Objection(key, 'a_dtype = "mxfp4" cannot be fused; remove that hint')
+            yield Objection(key, "`a` is not quantised here, so cannot be fused; remove that hint")
         elif self.spec.batch_invariant and not _IN_ORDER.items() <= vars(self).items():
             yield Objection(key, "batch_invariant needs slices = 1, splits = 1 and no stagger")
         elif self.waves % self.slices or self.cols * self.slices % (self.waves * TILE):
             yield Objection(
                 key, "slices must divide waves, and waves / slices must divide cols / 16"
             )
-        elif self.k_tile % (2 * STEP):
+        elif self.k_tile % (2 * STEP) and self.spec.a_format.is_mx:
             yield Objection(key, "slices x steps must be even")
         elif (self.splits - 1) * self.k_tiles * self.k_tile >= k:
             yield Objection(
@@ -211,12 +216,19 @@ def in_order_if_invariant(spec: GemmSpec, hints: TilingHints) -> TilingHints:
 
 
 def fusings_for(spec: GemmSpec, m: int) -> list[bool]:
-    return [False] if not spec.quantizes else [True] if m <= _ONE_LAUNCH_M else [False, True]
+    if not spec.quantizes:
+        return [False]
+    return [True] if m <= _ONE_LAUNCH_M or spec.a_format is not MXFP4 else [False, True]
 
 
-def _depths(k: float, slices: int, rows: int) -> list[int]:
-    """The values of `steps` worth a look, for a split that covers `k`."""
-    least = 1 if slices % 2 == 0 else 2
+def fewest_steps(spec: GemmSpec, slices: int) -> int:
+    """A K tile holds whole tiles of MX scales, which cover two steps."""
+    return 2 if slices % 2 and spec.a_format.is_mx else 1
+
+
+def _depths(spec: GemmSpec, splits: int, slices: int, rows: int) -> list[int]:
+    """The values of `steps` worth a look."""
+    k, least = spec.k / splits, fewest_steps(spec, slices)
     deeper = (2 * least, 4 * least) if rows <= TILE else (2 * least,)
     return [least, *(steps for steps in deeper if slices * steps * STEP < 1.5 * k)]
 

@@ -48,7 +48,9 @@ def covering_workloads(kernel: Kernel, like: Sequence[GemmWorkload] = ()) -> lis
     if kernel.spec.mixes_layouts:
         few = least[: len(table.Plan.ranges(plain_a_scale=True))]
         return [*least, *(PlainScaleWorkload(m=each.m) for each in few)]
-    return least + [QuantizerWorkload(m=33)] * kernel.spec.quantizes
+    return least + [QuantizerWorkload(m=33)] * (
+        kernel.spec.quantizes and kernel.spec.product == "mxfp4"
+    )
 
 
 def check(
@@ -61,7 +63,7 @@ def check(
     if isinstance(workload, PlainScaleWorkload):
         case = case.with_plain_a_scale()
     out = torch.full((workload.m, spec.n), torch.nan, dtype=DTYPES[spec.out_dtype], device=device)
-    package.mxfp4_gemm(**case.on(device), out=writable(out))
+    getattr(package, spec.function)(**case.on(device), out=writable(out))
     yield from compare(out, case.expected())
 
 

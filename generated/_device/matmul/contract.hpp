@@ -8,11 +8,11 @@
 
 namespace ws::matmul {
 
-// Readers of activations that arrive in 16 bits or as MXFP4, and of one wave's weights.
+// Readers of activations that need quantising or do not, and of one wave's weights.
 template <class S, dtypes::Dtype kDtype, class Quantizer>
 class QuantizingReader;
 template <class S, Layout kScaleLayout>
-class Mxfp4Reader;
+class CopyingReader;
 template <class S, Layout kLayout, Cache kCache, int kRuns>
 class WeightReader;
 

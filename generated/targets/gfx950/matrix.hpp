@@ -88,6 +88,12 @@ WS_DEVICE f32x4 mfma_scale_f32_16x16x128_f8f6f4(A a, u32 scale_a, B b, u32 scale
       mfma::scale<kByteB>(scale_b));
 }
 
+// The same on FP8 without scales, which issues sooner. Two literal zeros select that opcode.
+WS_DEVICE f32x4 mfma_f32_16x16x128_fp8(u32x8 a, u32x8 b, f32x4 c) {
+  return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(mfma::registers(a), mfma::registers(b), c,
+                                                          0, 0, 0, 0, 0, 0);
+}
+
 // Takes the accumulators of two MFMAs, packed to bf16, that cover 32 consecutive rows of D. Swaps
 // them between lanes so that each lane holds eight consecutive rows, from `paired_first_row()`.
 WS_DEVICE u32x4 pair_results(u32x2 upper, u32x2 lower) {

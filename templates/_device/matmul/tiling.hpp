@@ -1,7 +1,7 @@
 // How a workgroup divides its tile of activations x weights^T.
 //
 // One MMA multiplies a *row tile* of 16 activation rows by a *column tile* of 16 weight rows (the
-// output's columns). A *K step* is 128 elements: four MXFP4 blocks, and on gfx950 one MFMA. A *K
+// output's columns). A *K step* is 128 elements, or four *blocks* of 32, in every format. A *K
 // tile* is the part of K that one stage of the pipeline holds.
 //
 // Every wave works on all of the workgroup's rows. Waves divide its columns, and as *slices* they
@@ -19,6 +19,19 @@ using quant::Layout;
 
 constexpr int kTileRows = 16;
 constexpr int kStepBlocks = 4;
+
+// What an operand is multiplied as. MX formats have an E8M0 scale for each block. `fp8` has an fp32
+// one for each K step, which in weights serves 128 rows, and `fp8_e8m0` likewise.
+enum class Format { mxfp4, mxfp8, fp8, fp8_e8m0, bf16, fp16 };
+
+// The 16-byte chunks in a block, and so in a gfx950 lane's part of a K step.
+template <Format kFormat>
+constexpr int kStepChunks = kFormat == Format::mxfp4 ? 1
+                            : kFormat < Format::bf16 ? 2
+                                                     : 4;
+
+template <Format kFormat>
+constexpr bool kIsMx = kFormat <= Format::mxfp8;
 
 struct Tiling {
   int rows;   // 4, 8, or a multiple of 16. If elastic, the most that a launch may choose.
@@ -40,8 +53,10 @@ struct Tiling {
 };
 
 // One wave's way through K, of kElems elements. It is all that a reader of weights needs.
-template <int kElems, int kWaveColTiles, int kWaveSteps, int kWaveSlices = 1, int kSplitCount = 1>
+template <int kElems, int kWaveColTiles, int kWaveSteps, int kWaveSlices = 1, int kSplitCount = 1,
+          Format kWeights = Format::mxfp4>
 struct WaveShape {
+  static constexpr Format kB = kWeights;
   static constexpr int kColTiles = kWaveColTiles;
   static constexpr int kSteps = kWaveSteps;
   static constexpr int kSlices = kWaveSlices;
@@ -53,7 +68,6 @@ struct WaveShape {
   static constexpr int kKTiles = ceil_div(kBlocks, kKTileBlocks* kSplits);  // Of one split.
 
   static_assert(kSteps == 1 || kSteps % 2 == 0);
-  static_assert(kKTileBlocks % 8 == 0, "a K tile is whole tiles of shuffled scales");
 
   // Waves that issue an MMA together are in the same slice.
   static WS_DEVICE u32 slice() { return kSlices == 1 ? 0 : wave_index() / kMmaWaves % kSlices; }
@@ -68,9 +82,11 @@ struct WaveShape {
 };
 
 // A workgroup's.
-template <int kElems, Tiling kTiling>
+template <int kElems, Tiling kTiling, Format kActivations = Format::mxfp4,
+          Format kWeights = Format::mxfp4>
 struct Shape : WaveShape<kElems, kTiling.cols * kTiling.slices / kTiling.waves / kTileRows,
-                         kTiling.steps, kTiling.slices, kTiling.splits> {
+                         kTiling.steps, kTiling.slices, kTiling.splits, kWeights> {
+  static constexpr Format kA = kActivations;
   static constexpr int kRows = kTiling.rows;
   static constexpr int kCols = kTiling.cols;
   static constexpr int kWaves = kTiling.waves;

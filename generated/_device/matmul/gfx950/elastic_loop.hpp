@@ -25,7 +25,8 @@ template <class S, class Activations, class Weights, class Order>
 class ElasticLoop {
   static constexpr int kStages = S::kKTiles > 1 ? larger(S::kStages, 2) : 1;
   static constexpr int kColsAhead = larger(kStages - 1, 1), kRowsAhead = 2;  // In K tiles.
-  static constexpr int kReadsAhead = smaller(S::kSteps > 2 ? 1 : 2, S::kRowTiles);
+  static constexpr int kReadsAhead =
+      smaller(S::kSteps * kStepChunks<S::kA> > 2 ? 1 : 2, S::kRowTiles);
   // Unless 0, this row tile is held back until after the next barrier, where its MFMAs hide the
   // first reads. Those before it each come a turn later.
   static constexpr int kHeld = S::kKTiles > 1 ? S::kLeastRowTiles - 1 : 0;
@@ -51,12 +52,7 @@ class ElasticLoop {
       }
       keep_order();
       if (index >= kColsAhead) break;
-      constexpr int kParts = S::kColTiles * S::kSteps;
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-        weights_.fetch_part(k_tile, part, kParts, cols_[index]);
-        keep_order();
-      }
+      weights_.fetch_in_order(k_tile, cols_[index]);
     }
   }
 
@@ -81,10 +77,11 @@ class ElasticLoop {
       }
     }
     if constexpr (kHeld > 0) {
-      multiply_tile<kHeld>(held_, cols_[(S::kKTiles - 1) % kStages], acc[kHeld], [](int) {});
+      multiply_tile<S, kHeld>(held_, cols_[(S::kKTiles - 1) % kStages], acc, [](int) {});
       pin_row_tiles<S>(acc, kHeld, kHeld + 1);
     }
     wait_for_mfma();
+    wait_states<Product<S::kA>::kPasses - 4>();
     pin_row_tiles<S>(acc, 0, S::kRowTiles);
   }
 
@@ -147,8 +144,8 @@ class ElasticLoop {
       // Nothing is held yet. Seeing scales of zero, clang would switch to the unscaled opcode.
       unrolled<S::kSteps>(after);
     } else {
-      multiply_tile<kTile>(kIsHeld ? held_ : round.read, kIsHeld ? last_cols : cols_[round.stage],
-                           acc[kTile], after);
+      multiply_tile<S, kTile>(kIsHeld ? held_ : round.read,
+                              kIsHeld ? last_cols : cols_[round.stage], acc, after);
     }
     if constexpr (kHeld > 0 && kTurn == kHeld) held_ = round.read;
     sync_wave();  // Or the compiler would sink loads into the branch that uses them.
@@ -172,7 +169,7 @@ class ElasticLoop {
     if (round.later >= 1) activations_.commit_pass(next_rows_, pass, *next_);
     keep_order();
     if (round.later < kRowsAhead) return;
-    activations_.only_if(round.rows.exists).fetch_pass(round.rows.k_tile, pass, next_rows_);
+    activations_.fetch_pass(round.rows.k_tile, pass, next_rows_, round.rows.exists);
     keep_order();
   }
 

@@ -11,8 +11,9 @@ WS_KERNEL(kM4.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(m4)(
     u32 b_scale_row_stride, u32 b_scale_block_stride, const u8* bias, u8* partials, u32* counters) {
   linear<kProblem, kM4>(
       {a, a_stride, a_scale, a_scale_row_stride, a_scale_block_stride},
-      {b, kProblem.k / 2, b_scale, b_scale_row_stride, b_scale_block_stride}, m, partition,
-      {out, out_stride, bias, {partials, counters}});
+      {b, kProblem.k / 2 * kStepChunks<kProblem.b_format>, b_scale, b_scale_row_stride,
+       b_scale_block_stride},
+      m, partition, {out, out_stride, bias, {partials, counters}});
 }
 
 WS_KERNEL(kM16.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(m16)(
@@ -21,8 +22,9 @@ WS_KERNEL(kM16.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(m16)(
     u32 b_scale_row_stride, u32 b_scale_block_stride, const u8* bias, u8* partials, u32* counters) {
   linear<kProblem, kM16>(
       {a, a_stride, a_scale, a_scale_row_stride, a_scale_block_stride},
-      {b, kProblem.k / 2, b_scale, b_scale_row_stride, b_scale_block_stride}, m, partition,
-      {out, out_stride, bias, {partials, counters}});
+      {b, kProblem.k / 2 * kStepChunks<kProblem.b_format>, b_scale, b_scale_row_stride,
+       b_scale_block_stride},
+      m, partition, {out, out_stride, bias, {partials, counters}});
 }
 
 WS_KERNEL(kM32.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(m32)(
@@ -31,8 +33,9 @@ WS_KERNEL(kM32.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(m32)(
     u32 b_scale_row_stride, u32 b_scale_block_stride, const u8* bias, u8* partials, u32* counters) {
   linear<kProblem, kM32>(
       {a, a_stride, a_scale, a_scale_row_stride, a_scale_block_stride},
-      {b, kProblem.k / 2, b_scale, b_scale_row_stride, b_scale_block_stride}, m, partition,
-      {out, out_stride, bias, {partials, counters}});
+      {b, kProblem.k / 2 * kStepChunks<kProblem.b_format>, b_scale, b_scale_row_stride,
+       b_scale_block_stride},
+      m, partition, {out, out_stride, bias, {partials, counters}});
 }
 
 WS_KERNEL(kM64.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(m64)(
@@ -41,8 +44,9 @@ WS_KERNEL(kM64.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(m64)(
     u32 b_scale_row_stride, u32 b_scale_block_stride, const u8* bias, u8* partials, u32* counters) {
   linear<kProblem, kM64>(
       {a, a_stride, a_scale, a_scale_row_stride, a_scale_block_stride},
-      {b, kProblem.k / 2, b_scale, b_scale_row_stride, b_scale_block_stride}, m, partition,
-      {out, out_stride, bias, {partials, counters}});
+      {b, kProblem.k / 2 * kStepChunks<kProblem.b_format>, b_scale, b_scale_row_stride,
+       b_scale_block_stride},
+      m, partition, {out, out_stride, bias, {partials, counters}});
 }
 
 WS_KERNEL(kM256.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(m256)(
@@ -51,8 +55,9 @@ WS_KERNEL(kM256.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(m256)(
     u32 b_scale_row_stride, u32 b_scale_block_stride, const u8* bias, u8* partials, u32* counters) {
   linear<kProblem, kM256>(
       {a, a_stride, a_scale, a_scale_row_stride, a_scale_block_stride},
-      {b, kProblem.k / 2, b_scale, b_scale_row_stride, b_scale_block_stride}, m, partition,
-      {out, out_stride, bias, {partials, counters}});
+      {b, kProblem.k / 2 * kStepChunks<kProblem.b_format>, b_scale, b_scale_row_stride,
+       b_scale_block_stride},
+      m, partition, {out, out_stride, bias, {partials, counters}});
 }
 
 WS_KERNEL(kM1024.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(m1024)(
@@ -61,8 +66,9 @@ WS_KERNEL(kM1024.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(m1024)(
     u32 b_scale_row_stride, u32 b_scale_block_stride, const u8* bias, u8* partials, u32* counters) {
   linear<kProblem, kM1024>(
       {a, a_stride, a_scale, a_scale_row_stride, a_scale_block_stride},
-      {b, kProblem.k / 2, b_scale, b_scale_row_stride, b_scale_block_stride}, m, partition,
-      {out, out_stride, bias, {partials, counters}});
+      {b, kProblem.k / 2 * kStepChunks<kProblem.b_format>, b_scale, b_scale_row_stride,
+       b_scale_block_stride},
+      m, partition, {out, out_stride, bias, {partials, counters}});
 }
 
 WS_KERNEL(kLarge.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(large)(
@@ -71,8 +77,9 @@ WS_KERNEL(kLarge.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(large)(
     u32 b_scale_row_stride, u32 b_scale_block_stride, const u8* bias, u8* partials, u32* counters) {
   linear<kProblem, kLarge>(
       {a, a_stride, a_scale, a_scale_row_stride, a_scale_block_stride},
-      {b, kProblem.k / 2, b_scale, b_scale_row_stride, b_scale_block_stride}, m, partition,
-      {out, out_stride, bias, {partials, counters}});
+      {b, kProblem.k / 2 * kStepChunks<kProblem.b_format>, b_scale, b_scale_row_stride,
+       b_scale_block_stride},
+      m, partition, {out, out_stride, bias, {partials, counters}});
 }
 
 }  // namespace ws::gemm::WS_NAME

@@ -11,8 +11,9 @@ WS_KERNEL(kM4.threads()) WS_CLUSTER(kM4.splits) WS_VGPR_ACCUMULATORS WS_ENTRY(m4
     u32 b_scale_row_stride, u32 b_scale_block_stride, const u8* bias, u8* partials, u32* counters) {
   linear<kProblem, kM4, Layout::plain>(
       {a, a_stride, a_scale, a_scale_row_stride, a_scale_block_stride},
-      {b, kProblem.k / 2, b_scale, b_scale_row_stride, b_scale_block_stride}, m, partition,
-      {out, out_stride, bias, {partials, counters}});
+      {b, kProblem.k / 2 * kStepChunks<kProblem.b_format>, b_scale, b_scale_row_stride,
+       b_scale_block_stride},
+      m, partition, {out, out_stride, bias, {partials, counters}});
 }
 
 WS_KERNEL(kM16.threads()) WS_CLUSTER(kM16.splits) WS_VGPR_ACCUMULATORS WS_ENTRY(m16_plain)(
@@ -21,8 +22,9 @@ WS_KERNEL(kM16.threads()) WS_CLUSTER(kM16.splits) WS_VGPR_ACCUMULATORS WS_ENTRY(
     u32 b_scale_row_stride, u32 b_scale_block_stride, const u8* bias, u8* partials, u32* counters) {
   linear<kProblem, kM16, Layout::plain>(
       {a, a_stride, a_scale, a_scale_row_stride, a_scale_block_stride},
-      {b, kProblem.k / 2, b_scale, b_scale_row_stride, b_scale_block_stride}, m, partition,
-      {out, out_stride, bias, {partials, counters}});
+      {b, kProblem.k / 2 * kStepChunks<kProblem.b_format>, b_scale, b_scale_row_stride,
+       b_scale_block_stride},
+      m, partition, {out, out_stride, bias, {partials, counters}});
 }
 
 WS_KERNEL(kM32.threads()) WS_CLUSTER(kM32.splits) WS_VGPR_ACCUMULATORS WS_ENTRY(m32_plain)(
@@ -31,8 +33,9 @@ WS_KERNEL(kM32.threads()) WS_CLUSTER(kM32.splits) WS_VGPR_ACCUMULATORS WS_ENTRY(
     u32 b_scale_row_stride, u32 b_scale_block_stride, const u8* bias, u8* partials, u32* counters) {
   linear<kProblem, kM32, Layout::plain>(
       {a, a_stride, a_scale, a_scale_row_stride, a_scale_block_stride},
-      {b, kProblem.k / 2, b_scale, b_scale_row_stride, b_scale_block_stride}, m, partition,
-      {out, out_stride, bias, {partials, counters}});
+      {b, kProblem.k / 2 * kStepChunks<kProblem.b_format>, b_scale, b_scale_row_stride,
+       b_scale_block_stride},
+      m, partition, {out, out_stride, bias, {partials, counters}});
 }
 
 }  // namespace ws::gemm::WS_NAME

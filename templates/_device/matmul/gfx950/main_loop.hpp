@@ -44,16 +44,11 @@ class MainLoop {
       : activations_(activations), weights_(weights), split_(split), first_k_tile_(first_k_tile) {
 #pragma unroll
     for (int stage = 0; stage < kRowStages; ++stage) {
-      rows_[stage] = activations_.fetch(k_tile_at(stage));
+      fetch_rows(stage, stage);
       keep_order();
       if (kRowsGoFirst) sync_workgroup();
-      // In ordered parts, or the compiler would issue all the scales' loads last.
-      constexpr int kParts = S::kKTiles > 1 ? S::kColTiles * S::kSteps : 1;
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-        weights_.fetch_part(k_tile_at(stage), part, kParts, cols_[stage]);
-        keep_order();
-      }
+      const int parts = S::kKTiles > 1 ? S::kColTiles * S::kSteps : 1;
+      weights_.fetch_in_order(k_tile_at(stage), cols_[stage], parts);
     }
   }
 
@@ -77,6 +72,13 @@ class MainLoop {
   WS_DEVICE u32 k_tile_at(u32 index) const {
     const u32 k_tile = index + first_k_tile_;
     return split_ * S::kKTiles + (k_tile >= S::kKTiles ? k_tile - S::kKTiles : k_tile);
+  }
+
+  WS_DEVICE void fetch_rows(u32 index, int stage) {
+#pragma unroll
+    for (int pass = 0; pass < Activations::kPasses; ++pass) {
+      activations_.fetch_pass(k_tile_at(index), pass, rows_[stage]);
+    }
   }
 
   // `later` counts the K tiles after this one; in the steady state any large number will do. It and
@@ -113,9 +115,12 @@ class MainLoop {
         keep_order();
       }
     } else {
-      activations_.commit(rows_[stage], stages[k_tile % 2]);
+#pragma unroll
+      for (int pass = 0; pass < Activations::kPasses; ++pass) {
+        activations_.commit_pass(rows_[stage], pass, stages[k_tile % 2]);
+      }
       keep_order();
-      if (refills) rows_[stage] = activations_.fetch(k_tile_at(k_tile + kRowStages));
+      if (refills) fetch_rows(k_tile + kRowStages, stage);
       keep_order();
     }
   }

@@ -6,33 +6,50 @@
 
 namespace ws::matmul {
 
-// A lane's operands for some tiles and K steps. With kQuads, four of them share a scale register.
-template <int kTiles, int kSteps, bool kQuads>
+// A lane's operands for some tiles and K steps. Its chunk c of a step is chunk 4c + lane_block() of
+// its row's. With kQuads, four operands share a scale register.
+template <int kTiles, int kSteps, bool kQuads, Format kFormat = Format::mxfp4>
 struct Fragments {
-  u32x4 codes[kTiles][kSteps];
+  static constexpr int kChunks = kStepChunks<kFormat>;
+
+  Vector<u32, 4 * kChunks> codes[kTiles][kSteps];
   u32 scales[kTiles][kSteps];
 
   static constexpr int scale_byte(int tile, int step) {
     return kQuads ? tile % 2 + step % 2 * 2 : 0;
   }
+
+  template <class ChunkAt>
+  WS_DEVICE void fill(int tile, int step, ChunkAt chunk_at) {
+    u32x4 chunks[kChunks];
+#pragma unroll
+    for (int n = 0; n < kChunks; ++n) chunks[n] = chunk_at(4 * n);
+    codes[tile][step] = __builtin_bit_cast(Vector<u32, 4 * kChunks>, chunks);
+  }
 };
 
-// Adds the products of row tile kRow to its accumulators, and calls `after(step)` after each K
-// step's. The weights are the MFMA's A operand, so that a lane gets neighbouring columns.
-template <int kRow, class Rows, class Weights, int kColTiles, class After>
-WS_DEVICE void multiply_tile(const Rows& rows, const Weights& weights, f32x4 (&acc)[kColTiles],
-                             After after) {
-  unrolled<sizeof(weights.codes) / sizeof(u32x4)>([&](auto index) {
-    constexpr int kCol = index % kColTiles, kStep = index / kColTiles;
-    if constexpr (kCol == 0 && kStep > 0) space_chain<4, kColTiles>();
-    acc[kCol] = mfma_scale_f32_16x16x128_f8f6f4<Weights::scale_byte(kCol, kStep),
-                                                Rows::scale_byte(kRow, kStep)>(
-        weights.codes[kCol][kStep], weights.scales[kCol][kStep], rows.codes[kRow][kStep],
-        rows.scales[kRow][kStep], acc[kCol]);
-    if constexpr (kCol == kColTiles - 1) [[clang::always_inline]]
-      after(Constant<kStep>{});
-  });
-}
+// What differs between formats in the main loop. Those whose scales the MFMA can apply share this,
+// and the others have a header each.
+//
+// `add` adds one K step of row tile kRow to its accumulators, and calls `meanwhile` while the MFMAs
+// run. The weights are the MFMA's A operand, so that a lane gets neighbouring columns.
+template <Format kActivations>
+struct Product {
+  static constexpr int kPasses = 4 * kStepChunks<kActivations>;  // Of four cycles, for an MFMA.
+
+  template <int kRow, int kStep, class Rows, class Weights, int kColTiles, class Meanwhile>
+  static WS_DEVICE void add(const Rows& rows, const Weights& weights, f32x4 (&acc)[kColTiles],
+                            Meanwhile meanwhile) {
+    if constexpr (kStep > 0) space_chain<kPasses, kColTiles>();
+    unrolled<kColTiles>([&](auto col) {
+      acc[col] = mfma_scale_f32_16x16x128_f8f6f4<Weights::scale_byte(col, kStep),
+                                                 Rows::scale_byte(kRow, kStep)>(
+          weights.codes[col][kStep], weights.scales[col][kStep], rows.codes[kRow][kStep],
+          rows.scales[kRow][kStep], acc[col]);
+    });
+    [[clang::always_inline]] meanwhile(Constant<kStep>{});
+  }
+};
 
 WS_DEVICE Buffer emptied_unless(bool wanted, const Buffer& buffer) {
   return buffer.part(0, wanted ? buffer.bytes() : 0);
@@ -42,16 +59,21 @@ WS_DEVICE Buffer emptied_unless(bool wanted, const Buffer& buffer) {
 // past its end, and blocks past the end of K, are zero. `S` is a WaveShape.
 //
 // The wave's tiles form kRuns equal runs of neighbours, the first from `first_row` and each next
-// one `run_stride` rows on. Runs of an even number of tiles must start at multiples of 32.
+// one `run_stride` rows on. A run must start at a multiple of the largest power of two, up to 128,
+// that divides its rows.
 template <class S, Layout kLayout, Cache kCache, int kRuns>
 class WeightReader {
-  using MatrixScales = Scales<kLayout, S::kRowBlocks>;
+  static constexpr int kScaleRows = kIsMx<S::kB> ? 1 : 128;
+  using MatrixScales = Scales<kLayout, S::kRowBlocks, S::kB, kScaleRows>;
   static constexpr int kRunTiles = S::kColTiles / kRuns;
+  static constexpr int kChunks = kStepChunks<S::kB>;
   static constexpr bool kQuads =
       MatrixScales::kQuads && S::kBlocks % 8 == 0 && kRunTiles % 2 == 0 && S::kSteps % 2 == 0;
+  // The neighbouring tiles whose scales come in one load.
+  static constexpr int kSharing = kIsMx<S::kB> ? 1 + kQuads : smaller(kRunTiles & -kRunTiles, 8);
 
  public:
-  using Fetched = Fragments<S::kColTiles, S::kSteps, kQuads>;
+  using Fetched = Fragments<S::kColTiles, S::kSteps, kQuads, S::kB>;
 
   WS_DEVICE WeightReader(const u8* codes, const MatrixScales& scales, u32 rows, u32 first_row,
                          u32 run_stride = 0)
@@ -86,20 +108,34 @@ class WeightReader {
       for (int step = 0; step < S::kSteps; ++step) {
         if ((tile * S::kSteps + step) * parts / (S::kColTiles * S::kSteps) != part) continue;
         const u32 block = first_block + step * kStepBlocks;
-        const auto clip = [&](u32 offset) { return S::clip(block + lane_block(), offset); };
-        fetched.codes[tile][step] = codes_.load<u32x4, kCache>(clip(code), code_offset(0, block));
-        if (Fetched::scale_byte(tile, step) == 0) {
-          fetched.scales[tile][step] = scales_.template load<kQuads>(clip(scale), block);
-        } else {
-          fetched.scales[tile][step] = fetched.scales[tile & ~1][step & ~1];
-        }
+        fetched.fill(tile, step, [&](u32 chunk) {
+          const u32 offset = S::clip(block + (chunk + lane_block()) / kChunks, code);
+          return codes_.load<u32x4, kCache>(offset + code_offset(0, chunk),
+                                            code_offset(0, block * kChunks));
+        });
+        if constexpr (!MatrixScales::kExist) continue;
+        const int first_tile = tile - tile % kSharing, first_step = step & ~int(kQuads);
+        fetched.scales[tile][step] =
+            tile == first_tile && step == first_step
+                ? scales_.template load<kQuads>(S::clip(block + lane_block(), scale), block)
+                : fetched.scales[first_tile][first_step];
       }
     }
   }
 
+  // In `parts` parts that keep their order, or the compiler would issue all the scales' loads last.
+  WS_DEVICE void fetch_in_order(u32 k_tile, Fetched& fetched,
+                                int parts = S::kColTiles * S::kSteps) const {
+#pragma unroll
+    for (int part = 0; part < parts; ++part) {
+      fetch_part(k_tile, part, parts, fetched);
+      keep_order();
+    }
+  }
+
  private:
-  static WS_DEVICE u32 code_offset(u32 row, u32 block) {
-    return quant::code_offset<kLayout, S::kRowBlocks>(row, block);
+  static WS_DEVICE u32 code_offset(u32 row, u32 chunk) {
+    return quant::code_offset<kLayout, S::kRowBlocks * kChunks>(row, chunk);
   }
 
   Buffer codes_;

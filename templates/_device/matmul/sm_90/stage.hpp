@@ -106,13 +106,13 @@ class QuantizingReader {
 };
 
 template <class S, Layout kScaleLayout>
-class Mxfp4Reader {
+class CopyingReader {
  public:
   Rows rows;
   Scales<kScaleLayout, S::kBlocks> scales;
   u32 first_scale_row;
 
-  static WS_DEVICE Mxfp4Reader dense(const Operand& a, u32 first_row, u32 count) {
+  static WS_DEVICE CopyingReader dense(const Operand& a, u32 first_row, u32 count) {
     return {{a.data + u64(first_row) * a.stride, a.stride, count},
             {a.scales, first_row + count, a.scale_row_stride, a.scale_block_stride},
             first_row};

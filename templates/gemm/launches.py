@@ -1,0 +1,137 @@
+"""Finds the kernel for a checked GEMM call, and launches it."""
+
+import bisect
+import contextlib
+from typing import Any
+
+import torch
+
+from .._device.interface import BLOCK_ELEMS as BLOCK
+from .._device.mxfp4 import FLOAT_DTYPES, launch_mxfp4, row_bytes
+from .._runtime import Backend, Launch, backend_for, checks
+from .._runtime.table import Kernel
+from .interface import COUNTER_STRIDE, COUNTER_THREADS, IN_ORDER, ONE_DOWN, LinearArguments
+from .kernels import KERNELS, Plan, Tiling
+from .operands import MOST_SCALE_BYTES, Operand, check_results
+
+_MOST_BANDS = 2**16 - 1
+_MOST_DOWN = 2**20  # Leaves room in `partition` for those that fill the last round.
+
+
+def multiply(
+    a: Operand,
+    b: Operand,
+    keys: dict[str, Any],
+    *,
+    bias: torch.Tensor | None,
+    out: torch.Tensor | None,
+    out_dtype: str | None,
+    batch_invariant: bool,
+    plain_a_scale: bool = False,
+) -> torch.Tensor:
+    """`keys` are those of the spec that describe the operands."""
+    m, n, k = a.data.shape[0], keys["n"], keys["k"]
+    out_dtype = check_results(out, bias, out_dtype, a.data, n)
+    tensors = {"a": a.data, "b": b.data, "b_scale": b.scales, "a_scale": a.scales}
+    backend = backend_for(checks.common_device(**tensors, bias=bias, out=out))
+    keys = {"n": n, "k": k, **KERNELS.defaults, **keys, "bias": bias is not None}
+    keys |= {"out_dtype": out_dtype, "batch_invariant": bool(batch_invariant)}
+    kernel, span = _choose(backend.target, keys, m, plain_a_scale)
+    tiling: Tiling = getattr(kernel.plan, span)
+
+    if out is None:
+        out = backend.output((m, n), FLOAT_DTYPES[out_dtype])
+    if m == 0:
+        return out
+    if kernel.plan.elastic[Plan._fields.index(span)]:
+        grid, down, rows = _elastic_grid(backend, kernel.plan, tiling, m, n, k)
+    else:
+        grid, down, rows = _fixed_grid(kernel.plan, tiling, m, n, k), -(-m // tiling.rows), 0
+    partials = counters = None
+    if tiling.splits > 1 and not kernel.plan.clusters:
+        partials, counters = _split_k_workspace(backend, tiling, down, n)
+    if _quantizes(kernel) and not tiling.fused:
+        a = _quantized(backend, kernel, a.data)
+    arguments = LinearArguments(
+        a=a.data,
+        a_scale=a.scales,
+        b=b.data,
+        b_scale=b.scales,
+        out=out,
+        m=m,
+        a_stride=row_bytes("a", a.data),
+        out_stride=row_bytes("out", out),
+        partition=rows and down * ONE_DOWN + bool(batch_invariant) * IN_ORDER + rows,
+        a_scale_row_stride=a.scale_strides[0],
+        a_scale_block_stride=a.scale_strides[1],
+        b_scale_row_stride=b.scale_strides[0],
+        b_scale_block_stride=b.scale_strides[1],
+        bias=bias,
+        partials=partials,
+        counters=counters,
+    )
+    symbol = f"{kernel.name}_{span}{'_plain' * plain_a_scale}"
+    backend.run(Launch(kernel.source, symbol, grid, tiling.threads, tiling.lds_bytes, arguments))
+    return out
+
+
+def _quantizes(kernel: Kernel[Plan]) -> bool:
+    spec = kernel.spec
+    are_floats = spec["a_dtype"] in FLOAT_DTYPES, spec["b_dtype"] in FLOAT_DTYPES
+    return are_floats == (True, False) and spec["quantize_to"] != "none"
+
+
+def _quantized(backend: Backend, kernel: Kernel[Plan], a: torch.Tensor) -> Operand:
+    return Operand(*launch_mxfp4(backend, kernel.source, f"{kernel.name}_quantize", a, "shuffled"))
+
+
+def _choose(
+    target: str, keys: dict[str, Any], m: int, plain_a_scale: bool
+) -> tuple[Kernel[Plan], str]:
+    """The kernel, and the range of M whose tiling to run."""
+    kernel = KERNELS.find(target, keys, ignoring=["batch_invariant"])
+    with contextlib.suppress(checks.UnsupportedError):  # Where both kinds exist, the one asked for.
+        kernel = KERNELS.find(target, keys)
+    if keys["batch_invariant"] and not kernel.spec["batch_invariant"]:
+        # Its tilings add up K in different orders, so one of them has to take every M.
+        if kernel.plan.invariant < 0:
+            stated = {key: one for key, one in keys.items() if KERNELS.defaults.get(key) != one}
+            checks.no_spec(KERNELS.family, target, stated)
+        return kernel, Plan._fields[kernel.plan.invariant]
+    names = list(Plan.ranges(plain_a_scale))
+    return kernel, names[min(bisect.bisect_left(kernel.plan.ends, m), len(names) - 1)]
+
+
+def _fixed_grid(plan: Plan, tiling: Tiling, m: int, n: int, k: int) -> tuple[int, int, int]:
+    """The workgroups of a band along x, padded to whole rounds of the XCDs, and bands along y."""
+    _check_rows(m, k, _MOST_BANDS * tiling.band * tiling.rows)
+    per_band = tiling.band * -(-n // tiling.cols) * tiling.splits
+    return per_band + -per_band % plan.xcds, -(-m // (tiling.rows * tiling.band)), 1
+
+
+def _elastic_grid(
+    backend: Backend, plan: Plan, tiling: Tiling, m: int, n: int, k: int
+) -> tuple[tuple[int, int, int], int, int]:
+    """A flat grid, the workgroups down, and the rows of each."""
+    width = -(-n // tiling.cols) * tiling.splits
+    _check_rows(m, k, min(_MOST_DOWN, 2**30 // tiling.threads // width) * tiling.rows)
+    down, rows = Tiling.partition(m, tiling.rows, width, backend.compute_units)
+    return (down * width + -down * width % plan.xcds, 1, 1), down, rows
+
+
+def _check_rows(m: int, k: int, most_for_grid: int) -> None:
+    most_m = min(most_for_grid, MOST_SCALE_BYTES * BLOCK // max(k, 256))
+    if m > most_m:
+        raise ValueError(f"a has {m} rows; the limit for this shape is {most_m}")
+
+
+def _split_k_workspace(
+    backend: Backend, tiling: Tiling, down: int, n: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Every split's fp32 output tile, and a counter for each wave of each tile."""
+    tiles = down * -(-n // tiling.cols)
+    counters = backend.counters(tiles * tiling.threads // COUNTER_THREADS * COUNTER_STRIDE)
+    return (
+        backend.scratch((tiles, tiling.splits, tiling.rows, tiling.cols), torch.float32),
+        counters,
+    )
