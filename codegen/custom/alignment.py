@@ -10,11 +10,11 @@ _COMMENT = re.compile(r"//.*|/\*(?s:.*?)\*/")
 
 
 def alignments(manifest: Manifest, code: str) -> dict[str, int]:
-    """In bytes, given all the C++ that can name the inputs. Any element is aligned for 1."""
+    """In bytes, given all the C++ that can name the operands. Any element is aligned for 1."""
     code = _COMMENT.sub(" ", code)
     return {
         name: tensor.alignment or (1 if _is_only_indexed(name, code) else WIDEST_ACCESS)
-        for name, tensor in manifest.inputs.items()
+        for name, tensor in manifest.operands.items()
     }
 
 

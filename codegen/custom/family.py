@@ -12,8 +12,9 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from ..family import Family, Hints, Objection, Spec, Unplannable, Workload
 from ..runtime.limits import Limit
 from ..targets import TARGETS, Target
+from .entries import Variable
 from .formula import Formula
-from .manifest import TARGET_FACTS, Manifest, Variable
+from .manifest import TARGET_FACTS, Manifest
 
 _MOST_THREADS = 1024
 _SIZES = range(2**63 - 1)
@@ -25,11 +26,22 @@ class CustomSpec(Spec):
 
     @property
     def name(self) -> str:
-        values = (
-            f"{key}_{value}" if isinstance(value, str) else f"{key}{value:d}"
-            for key, value in vars(self).items()
-        )
-        return "_".join([self.manifest.name, *(list(values) or ["kernel"])])
+        parts = []
+        for key, value in vars(self).items():
+            parameter = self.manifest.parameters[key]
+            label = key if parameter.label is None else parameter.label
+            if parameter.label is not None and value == parameter.default:
+                continue
+            if isinstance(value, str):
+                parts.append(f"{label}_{value}" if label else value)
+            else:
+                parts.append(label if parameter.label and value is True else f"{label}{value:d}")
+        return "_".join([self.manifest.name, *(parts or ["kernel"])])
+
+    def objections(self) -> Iterator[Objection]:
+        for formula, reason in _spec_requirements(self.manifest):
+            if breach := Limit(formula.text, (True,), reason=reason).breach(vars(self), ""):
+                yield Objection(formula.names[0] if formula.names else "", breach)
 
 
 class Plan(NamedTuple):
@@ -94,14 +106,20 @@ class _Bound(NamedTuple):
 
 def _bounds(manifest: Manifest, target: Target) -> Iterator[_Bound]:
     launch, lanes, lds = manifest.launch, target.wave_lanes, target.lds_bytes
-    tensors = {**manifest.inputs, **manifest.outputs}
-    sizes = {f"{name}.shape": tensor.shape for name, tensor in tensors.items()}
+    sizes = {f"{name}.shape": tensor.shape for name, tensor in manifest.tensors.items()}
     for key, formulas in (sizes | {"launch.grid": launch.grid}).items():
         yield from (_Bound(key, one, _SIZES, "no negative size") for one in formulas)
     whole_waves = range(lanes, _MOST_THREADS + 1, lanes)
     wording = f"a multiple of {lanes} up to {_MOST_THREADS}"
     yield _Bound("launch.threads", launch.threads, whole_waves, wording)
     yield _Bound("launch.lds_bytes", launch.lds_bytes, range(lds + 1), f"at most {lds}")
+
+
+def _spec_requirements(manifest: Manifest) -> Iterator[tuple[Formula, str]]:
+    """Those that a spec alone decides."""
+    for formula, reason in manifest.requires.items():
+        if manifest.parameters.keys() >= set(formula.names):
+            yield formula, reason
 
 
 def _defaults(manifest: Manifest, target: Target) -> dict[str, Any]:
@@ -112,6 +130,8 @@ def _defaults(manifest: Manifest, target: Target) -> dict[str, Any]:
 
 def _joint_limits(manifest: Manifest) -> Iterator[Limit]:
     """The bounds that some spec without hints could break."""
+    for formula, reason in _spec_requirements(manifest):
+        yield Limit(formula.text, (True,), reason=reason)
     seen = []
     for target in TARGETS.values():
         defaults = _defaults(manifest, target)

@@ -22,9 +22,10 @@ from ..harness.guard import writable
 from ..harness.machine import on_device
 from ..simulator import Fault, ToolchainError, simulate
 from ..targets import Target
-from .comparison import compare, compare_mutated, spread_out
+from .comparison import compare, compare_mutated, poisoned, spread_out, writes_around
+from .entries import Tensor
 from .family import CustomSpec, make_family
-from .manifest import Manifest, Tensor
+from .manifest import Manifest
 
 
 def small_workload(spec: CustomSpec) -> Workload:
@@ -34,19 +35,34 @@ def small_workload(spec: CustomSpec) -> Workload:
 def check(
     package: ModuleType, spec: CustomSpec, workload: Workload, device: torch.device
 ) -> Iterator[Measurement]:
-    """With every input, then without each optional one, then without them all."""
-    arguments = _arguments(spec, workload)
-    optional = tuple(name for name, tensor in spec.manifest.inputs.items() if tensor.optional)
-    for absent in dict.fromkeys([(), *((name,) for name in optional), optional]):
-        case = f", no {' or '.join(absent)}" if absent else ""
-        for each in _check_call(package, spec, arguments | dict.fromkeys(absent), device):
-            yield dataclasses.replace(each, metric=each.metric + case)
+    """With every input, without each optional one, without them all, and with each flag turned."""
+    manifest, arguments = spec.manifest, _arguments(spec, workload)
+    givers = {parameter.given_by for parameter in manifest.parameters.values()}
+    present = _applicable(spec, arguments)
+    optional = tuple(
+        name
+        for name, tensor in manifest.inputs.items()
+        if tensor.optional and name not in givers and present[name] is not None
+    )
+    cases: dict[str, dict[str, Any]] = {
+        f", no {' or '.join(absent)}" if absent else "": dict.fromkeys(absent)
+        for absent in [(), *((name,) for name in optional), optional]
+    }
+    for flag in manifest.flags:
+        cases[f", {'not ' * arguments[flag]}{flag}"] = {flag: not arguments[flag]}
+    for case, changes in cases.items():
+        call = _applicable(spec, arguments | changes)
+        values = vars(spec) | vars(workload) | _options(manifest, call)
+        if not changes or all(formula.value(values) for formula in manifest.requires):
+            for each in _check_call(package, spec, values, call, device, lends_outputs=not changes):
+                yield dataclasses.replace(each, metric=each.metric + case)
 
 
 def prepare(
     package: ModuleType, spec: CustomSpec, workload: Workload, device: torch.device
 ) -> Benchmark:
-    function, arguments = getattr(package, spec.manifest.name), _arguments(spec, workload)
+    function = getattr(package, spec.manifest.name)
+    arguments = _applicable(spec, _arguments(spec, workload))
     compulsory_bytes = _touched_bytes(package, spec, workload, arguments)
     return Benchmark(functools.partial(function, **on_device(arguments, device)), compulsory_bytes)
 
@@ -57,36 +73,69 @@ def search_space(
     return {name: hint.options for name, hint in spec.manifest.hints.items()}
 
 
+def _options(manifest: Manifest, arguments: Mapping[str, Any]) -> dict[str, bool]:
+    """What a condition may name, besides the variables."""
+    given = {name: arguments[name] is not None for name in manifest.inputs}
+    return given | {name: arguments[name] for name in manifest.flags}
+
+
+def _applicable(spec: CustomSpec, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """`arguments`, with None for each input that this spec or this call has no place for."""
+    manifest, kept = spec.manifest, dict(arguments)
+    for name, parameter in manifest.parameters.items():
+        if parameter.given_by and vars(spec)[name] == parameter.default:
+            kept[parameter.given_by] = None
+    for name, tensor in manifest.inputs.items():
+        if tensor.when and not tensor.when.value(vars(spec) | _options(manifest, kept)):
+            kept[name] = None
+    return kept
+
+
 def _check_call(
-    package: ModuleType, spec: CustomSpec, arguments: Mapping[str, Any], device: torch.device
+    package: ModuleType,
+    spec: CustomSpec,
+    values: Mapping[str, Any],
+    arguments: Mapping[str, Any],
+    device: torch.device,
+    lends_outputs: bool,
 ) -> Iterator[Measurement]:
-    manifest, path = spec.manifest, _reference_path(spec.manifest)
-    expected = _expected(spec, arguments)
-    placed = dict(arguments)
-    for number, (name, tensor) in enumerate(manifest.inputs.items(), start=1):
-        if arguments[name] is not None:
-            placed[name] = spread_out(arguments[name], tensor, number, device)
-            if tensor.mutable:
+    manifest, expected = spec.manifest, _expected(spec, arguments)
+    outputs = {k: v for k, v in manifest.outputs.items() if not v.when or v.when.value(values)}
+    lent = {
+        name: poisoned(_shape(output, values), _dtype(output, values))
+        for name, output in outputs.items()
+        if lends_outputs and output.strided
+    }
+    placed = {**arguments, **lent}
+    for number, (name, tensor) in enumerate(manifest.operands.items(), start=1):
+        if placed.get(name) is not None:
+            placed[name] = spread_out(placed[name], tensor, number, device)
+            if name in lent or name in manifest.mutable:
                 writable(placed[name])
     actual = _as_tuple(getattr(package, manifest.name)(**placed))
-    for (name, output), ours in zip(manifest.outputs.items(), actual, strict=True):
-        _require_shape(f"{path}: reference's {name}", expected[name], ours.shape)
-        yield compare(name, output, ours.cpu(), expected[name])
-    for name, tensor in manifest.mutable.items():
+    for (name, output), ours in zip(outputs.items(), actual, strict=True):
+        _require_shape(f"{manifest.reference}: reference's {name}", expected[name], ours.shape)
+        yield compare(name, output, output.canonical_dtype(values), ours.cpu(), expected[name])
+        if name in lent:
+            yield Measurement(f"{name}, stray writes", writes_around(placed[name]), 0)
+    for name, mutable in manifest.mutable.items():
         if (before := arguments[name]) is not None:
-            _require_shape(f"{path}: reference's {name}", expected[name], before.shape)
-            yield from compare_mutated(name, tensor, before, placed[name], expected[name])
+            _require_shape(
+                f"{manifest.reference}: reference's {name}", expected[name], before.shape
+            )
+            dtype = mutable.canonical_dtype(values)
+            yield from compare_mutated(name, mutable, dtype, before, placed[name], expected[name])
 
 
 def _expected(spec: CustomSpec, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """What the reference makes of the outputs and the mutable inputs."""
-    manifest, path = spec.manifest, _reference_path(spec.manifest)
+    manifest, path = spec.manifest, spec.manifest.reference
     widened = {name: _widen(value) for name, value in arguments.items()}
     with _users_code(path):
         reference = _import_reference(path).reference
         wanted = inspect.signature(reference).parameters
-        dtypes = {name: vars(spec)[name] for name in manifest.alternatives if name in wanted}
-        results = reference(**widened | dtypes)
+        parameters = {name: value for name, value in vars(spec).items() if name in wanted}
+        results = reference(**widened | parameters)
     results = tuple(results) if isinstance(results, tuple | list) else (results,)
     names = [*manifest.outputs, *manifest.mutable]
     if len(results) != len(names):
@@ -106,21 +155,27 @@ def _touched_bytes(
             with simulate(package, checks=(), distinct=True) as session:
                 getattr(package, manifest.name)(**arguments)
             return sum(launch.distinct_bytes or 0 for launch in session.launches)
-    tensors = [*manifest.inputs.values(), *manifest.outputs.values()]
+    values |= _options(manifest, arguments)
+    tensors: list[Tensor] = [one for name, one in manifest.inputs.items() if values[name]]
+    tensors += [one for one in manifest.outputs.values() if not one.when or one.when.value(values)]
     return sum(math.prod(_shape(t, values)) * _dtype(t, values).itemsize for t in tensors)
 
 
 def _arguments(spec: CustomSpec, workload: Workload) -> dict[str, Any]:
     """Those of one call, on the CPU: what `make_inputs` gives, and normal noise for the rest."""
-    manifest, path = spec.manifest, _reference_path(spec.manifest)
+    manifest, path = spec.manifest, spec.manifest.reference
     values = {name: (vars(spec) | vars(workload))[name] for name in manifest.variables}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         with _users_code(path):
             given = dict(getattr(_import_reference(path), "make_inputs", lambda **_: {})(**values))
-        tensors = {}
+        tensors: dict[str, torch.Tensor | None] = {}
+        applicable = _applicable(spec, dict.fromkeys([*manifest.inputs, *manifest.flags], True))
         for name, tensor in manifest.inputs.items():
             dtype, shape = _dtype(tensor, values), _shape(tensor, values)
+            if name not in given and applicable[name] is None:
+                tensors[name] = None
+                continue
             if name not in given and not dtype.is_floating_point:
                 raise UserError(f"{path}: {name} holds integers, so make_inputs must return it")
             value = given.pop(name) if name in given else torch.randn(shape)
@@ -132,13 +187,11 @@ def _arguments(spec: CustomSpec, workload: Workload) -> dict[str, Any]:
     return tensors | scalars | {name: values[name] for name in manifest.keywords}
 
 
-def _reference_path(manifest: Manifest) -> Path:
-    return manifest.path.with_name("reference.py")
-
-
 @functools.cache
 def _import_reference(path: Path) -> ModuleType:
-    """As a package, so that it can import its neighbours relatively."""
+    """A user's becomes a package, so that it can import its neighbours relatively."""
+    if path.name != "reference.py":
+        return importlib.import_module(f"..references.{path.stem}", __package__)
     name, file = f"_wavesmith_reference_{len(sys.modules)}", path.parent.resolve() / path.name
     spec = importlib.util.spec_from_file_location(name, file, submodule_search_locations=[])
     assert spec is not None and spec.loader is not None

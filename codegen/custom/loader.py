@@ -15,6 +15,7 @@ from .parser import ManifestParser, name_objection
 
 _MANIFEST = "family.toml"
 _REQUIRED = (_MANIFEST, "kernel.hip.j2", "reference.py")
+_REFERENCES = Path(__file__).parent.parent / "references"  # Of built-in families.
 _HEADER_SUFFIXES = (".hpp", ".hpp.j2", ".h", ".h.j2")
 
 # Names of the first release. A user's family shadows any built-in that has come since.
@@ -66,12 +67,15 @@ def _load(folder: Path, problems: list[Problem]) -> CustomFamily | None:
     if remedy := _folder_objection(name):
         problems.append(Problem(str(folder), f"a family is named after its folder: {remedy}"))
     headers = sorted(p.name for p in folder.glob("[!.]*") if p.name.endswith(_HEADER_SUFFIXES))
-    problems += _file_problems(folder, headers)
+    reference = folder / "reference.py"
+    if folder.parent == TEMPLATES and not reference.exists():
+        reference = _REFERENCES / f"{name}.py"
+    problems += _file_problems(folder, headers, reference)
     if not (folder / _MANIFEST).exists():
         return None
     parser = ManifestParser(folder / _MANIFEST)
     try:
-        manifest = parser.manifest(name, read_toml(parser.path))
+        manifest = parser.manifest(name, read_toml(parser.path), reference)
     except Invalid as invalid:
         problems.append(Problem(parser.file, str(invalid)))
         return None
@@ -85,10 +89,10 @@ def _folder_objection(name: str) -> str | None:
     return "use lower-case letters" if name != name.lower() else name_objection(name)
 
 
-def _file_problems(folder: Path, headers: list[str]) -> Iterator[Problem]:
-    for name in _REQUIRED:
-        if not (folder / name).is_file():
-            yield Problem(str(folder / name), f"missing; a family needs {', '.join(_REQUIRED)}")
+def _file_problems(folder: Path, headers: list[str], reference: Path) -> Iterator[Problem]:
+    for path in (folder / _MANIFEST, folder / "kernel.hip.j2", reference):
+        if not path.is_file():
+            yield Problem(str(path), f"missing; a family needs {', '.join(_REQUIRED)}")
     for name in headers:
         if not re.fullmatch(r"[\w.-]+", name, flags=re.ASCII):
             yield Problem(str(folder / name), "name a header with letters, digits and . _ - only")

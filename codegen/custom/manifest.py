@@ -1,150 +1,51 @@
-"""What a `family.toml` declares. This is a public format: keys may be added, but never changed."""
+"""What a `family.toml` declares, and what follows from it for its function and its kernel."""
 
 import functools
 import itertools
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import NamedTuple
 
-from ..schema import Choice, Dtype, Flag, Integer, Invalid
-from .formula import Formula, FormulaKind, Formulas
+from .entries import (
+    DTYPE,
+    ELEMENTS,
+    Element,
+    Input,
+    Launch,
+    Operand,
+    Output,
+    Scalar,
+    Tensor,
+    Variable,
+)
+from .formula import Formula
 
 VERSION = 1
-TARGET_FACTS = ("wave_lanes", "compute_units")  # Which `[launch]` may use.
+TARGET_FACTS = ("wave_lanes", "compute_units")  # Which `[launch]` and `[scratch]` may use.
 
 
-class Element(NamedTuple):
-    torch: str
-    cpp: str
+class Source(NamedTuple):
+    """Where a call shows a variable."""
 
-
-ELEMENTS = {
-    "bf16": Element("bfloat16", "ws::bf16"),
-    "fp16": Element("float16", "ws::u16"),
-    "fp32": Element("float32", "float"),
-    "fp8_e4m3": Element("float8_e4m3fn", "ws::u8"),
-    "uint8": Element("uint8", "ws::u8"),
-    "int32": Element("int32", "int"),
-    "int64": Element("int64", "ws::i64"),
-}
-DTYPE = Dtype(*ELEMENTS)
-
-
-@dataclass(frozen=True)
-class Number:
-    minimum: float = -math.inf
-    expected = "a finite number"
-
-    def parse(self, value: Any) -> float:
-        if type(value) not in (int, float) or not abs(value) < 3e38:
-            raise Invalid(f"use {self.expected}, without quotes")
-        if value < self.minimum:
-            raise Invalid(f"use at least {self.minimum}")
-        return float(value)
-
-
-@dataclass(frozen=True)
-class Variable:
-    """A parameter, a size or a hint."""
-
-    kind: Integer | Choice | Flag
-    default: Any  # None if it has none.
-
-    @property
-    def options(self) -> tuple[object, ...]:
-        """Its values, unless it takes a range."""
-        if isinstance(self.kind, Integer):
-            return ()
-        return self.kind.options if isinstance(self.kind, Choice) else (False, True)
-
-    @property
-    def type_name(self) -> str:
-        return type(self.options[0]).__name__ if self.options else "int"
-
-
-@dataclass(frozen=True)
-class Alternatives:
-    """A dtype that a parameter chooses."""
-
-    parameter: str
-    by_choice: Mapping[str, Element]
-
-    def __str__(self) -> str:
-        return self.parameter
-
-
-class _DtypeOrName:
-    """The parser turns a name into `Alternatives`, once it knows the parameters."""
-
-    expected = f"{DTYPE.expected}, or the name of a parameter"
-
-    def parse(self, value: object) -> object:
-        try:
-            return DTYPE.parse(value)
-        except Invalid:
-            if isinstance(value, str):
-                return value
-            raise Invalid(f"use {self.expected}") from None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tensor:
-    dtype: Annotated[str | Alternatives, _DtypeOrName()]
-    shape: Annotated[tuple[Formula, ...], Formulas(range(9))]
-    tolerance: Annotated[float | None, Number(0)] = None
-
-    @property
-    def parameter(self) -> str | None:
-        """The one that chooses its dtype."""
-        return self.dtype.parameter if isinstance(self.dtype, Alternatives) else None
-
-    @property
-    def variables(self) -> list[str]:
-        names = [name for size in self.shape for name in size.names]
-        return [*names, self.parameter] if self.parameter else names
-
-    def element(self, parameters: Mapping[str, Any]) -> Element:
-        if isinstance(self.dtype, Alternatives):
-            return self.dtype.by_choice[parameters[self.dtype.parameter]]
-        return ELEMENTS[self.dtype]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Input(Tensor):
-    mutable: Annotated[bool, Flag()] = False
-    optional: Annotated[bool, Flag()] = False
-    strided: Annotated[bool, Flag()] = False
-    alignment: Annotated[int | None, Choice(1, 2, 4, 8, 16, 32, 64)] = None  # In bytes.
-
-
-Output = Tensor  # Its released name.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Scalar:
-    default: Annotated[float, Number()]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Launch:
-    grid: Annotated[tuple[Formula, ...], Formulas(range(1, 4))]
-    threads: Annotated[Formula, FormulaKind()]
-    lds_bytes: Annotated[Formula, FormulaKind()] = Formula("0", ())  # noqa: RUF009
+    tensor: str
+    what: int | str  # An axis, "dtype" or "presence".
 
 
 @dataclass(frozen=True)
 class Manifest:
     name: str
     path: Path
+    reference: Path
     summary: str
     parameters: Mapping[str, Variable]
     sizes: Mapping[str, Variable]
     hints: Mapping[str, Variable]
     inputs: Mapping[str, Input]
     scalars: Mapping[str, Scalar]
-    outputs: Mapping[str, Tensor]
+    outputs: Mapping[str, Output]
+    scratch: Mapping[str, Tensor]
+    requires: Mapping[Formula, str]  # Conditions, and the reason for each.
     launch: Launch
 
     @property
@@ -153,49 +54,74 @@ class Manifest:
         return {**self.parameters, **self.sizes}
 
     @property
+    def operands(self) -> dict[str, Operand]:
+        return {**self.inputs, **self.outputs}
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {**self.operands, **self.scratch}
+
+    @property
     def required(self) -> dict[str, Input]:
-        return {name: tensor for name, tensor in self.inputs.items() if not tensor.optional}
+        return {name: tensor for name, tensor in self.inputs.items() if not tensor.may_be_none}
 
     @property
     def mutable(self) -> dict[str, Input]:
         return {name: tensor for name, tensor in self.inputs.items() if tensor.mutable}
 
     @property
+    def flags(self) -> list[str]:
+        """The scalars that are."""
+        return [name for name, scalar in self.scalars.items() if scalar.type_name == "bool"]
+
+    @property
     def omissible(self) -> list[str]:
-        """The optional inputs that no required one follows."""
-        return list(
-            itertools.takewhile(lambda name: self.inputs[name].optional, reversed([*self.inputs]))
-        )
+        """The inputs that may be None, and that no required one follows."""
+        last_first = reversed([*self.inputs])
+        return list(itertools.takewhile(lambda name: name not in self.required, last_first))
 
     @property
     def strides(self) -> dict[str, tuple[str, int]]:
-        """The input and axis of each stride that the kernel gets, by its name there."""
+        """The tensor and axis of each stride that the kernel gets, by its name there."""
         return {
             f"{name}_stride{axis}": (name, axis)
-            for name, tensor in self.inputs.items()
+            for name, tensor in self.operands.items()
             for axis in range(len(tensor.shape) - 1 if tensor.strided else 0)
         }
 
     @property
-    def alternatives(self) -> dict[str, Mapping[str, Element]]:
-        """The dtypes of each parameter that chooses one."""
-        dtypes = (tensor.dtype for tensor in (*self.inputs.values(), *self.outputs.values()))
-        return {one.parameter: one.by_choice for one in dtypes if isinstance(one, Alternatives)}
+    def arguments(self) -> list[str]:
+        """The kernel's, in order."""
+        counters = ["counters"] if self.launch.counters else []
+        every = [*self.tensors, *counters, *self.sizes, *self.scalars, *self.strides]
+        return sorted(every, key=lambda name: name not in self.launch.urgent)
+
+    @property
+    def elements(self) -> dict[str, Element]:
+        """By each word that a tensor's dtype can come to."""
+        uses = [u for one in self.tensors.values() for u in one.dtype.uses if u.role == "result"]
+        choices = (self.parameters[use.name].options if use.name else [use.word] for use in uses)
+        return {str(word): ELEMENTS[str(DTYPE.parse(word))] for one in choices for word in one}
 
     @property
     def output_variables(self) -> set[str]:
-        return {name for tensor in self.outputs.values() for name in tensor.variables}
+        """What decides the results' shapes and dtypes, and which of them there are."""
+        names = {name for tensor in self.outputs.values() for name in tensor.variables}
+        return names.union(*(one.when.names for one in self.outputs.values() if one.when))
 
     @functools.cached_property
-    def inferred(self) -> dict[str, tuple[str, int | None]]:
-        """The input and axis of each variable that every call shows. No axis means its dtype."""
-        found: dict[str, tuple[str, int | None]] = {}
-        for name, tensor in self.required.items():
-            if tensor.parameter:
-                found.setdefault(tensor.parameter, (name, None))
+    def inferred(self) -> dict[str, Source]:
+        """The variables that every call shows, or that are `given_by` an optional input."""
+        found: dict[str, Source] = {}
+        for name, tensor in self.inputs.items():
+            shown: dict[str, int | str] = {tensor.dtype.text: "dtype"}
             for axis, size in enumerate(tensor.shape):
-                if size.text in self.variables:
-                    found.setdefault(size.text, (name, axis))
+                shown.setdefault(size.text, axis)
+            for key, variable in self.variables.items():
+                if variable.given_by == name and variable.type_name == "bool":
+                    found[key] = Source(name, "presence")
+                elif key in shown and variable.given_by == (name if tensor.may_be_none else None):
+                    found.setdefault(key, Source(name, shown[key]))
         return found
 
     @functools.cached_property
@@ -213,6 +139,11 @@ class Manifest:
 
     @property
     def grid_constants(self) -> list[str]:
-        """What the grid needs from a kernel's plan."""
-        names = {name for size in self.launch.grid for name in size.names}
-        return sorted(names - self.variables.keys())
+        """What the grid, the scratch and the counters need from a kernel's plan."""
+        formulas = [*self.launch.grid, *filter(None, [self.launch.counters])]
+        formulas += [size for tensor in self.scratch.values() for size in tensor.shape]
+        return sorted({name for one in formulas for name in one.names} - self.variables.keys())
+
+    def condition(self, formula: Formula) -> str:
+        """As Python in the function's body."""
+        return formula.testing_for_none(self.inputs)

@@ -32,6 +32,7 @@ from ..specs.loader import Catalog
 from ..targets import DEFAULT_TARGET
 from .banner import stamp
 from .environment import make_environment
+from .folding import fold
 from .tracing import Rendering, line_maps
 
 RUNTIME = Path(__file__).parent.parent / "runtime"
@@ -216,9 +217,18 @@ class _Renderer:
 def _finish(path: PurePosixPath, text: str, origin: str, specs: Sequence[str] = ()) -> File:
     text = stamp(path, text, origin, specs)
     try:
-        return path, _format(text) if path.suffix == ".py" else text
+        return path, _laid_out(text) if path.suffix == ".py" else text
     except black.InvalidInput as error:
         raise UserError(f"{origin} gives invalid Python: {error}") from None
+
+
+def _laid_out(text: str) -> str:
+    """black is slow, so it does not see what follows `# fmt: off`. There long lines are folded."""
+    head, switch, rest = text.partition("# fmt: off\n")
+    if not switch:
+        return _format(text)
+    blank_lines = head[len(head.rstrip("\n")) :]
+    return _format(head).rstrip("\n") + blank_lines + switch + fold(rest)
 
 
 @functools.lru_cache(maxsize=64)

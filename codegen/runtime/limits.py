@@ -17,6 +17,7 @@ class Limit(NamedTuple):
     target: str | None = None  # If it applies to only one.
     where: Mapping[str, object] = {}  # The values of other keys, if it applies to only those.
     given: Mapping[str, int] = {}  # What else the formula names, such as a hint's default.
+    reason: str = ""  # If there is one, the formula is a condition that must hold.
 
     def breach(self, keys: Mapping[str, Any], target: str) -> str | None:
         """How a spec with these keys breaks this limit, if it does."""
@@ -28,6 +29,8 @@ class Limit(NamedTuple):
             return None
         except ZeroDivisionError:
             return f"{self.formula} divides by zero"
+        if self.reason:
+            return None if value else f"{self.reason} ({self.formula})"
         if value in self.allowed:
             return None
         case = ", ".join(f"{key} = {one}" for key, one in {**self.where, **self.given}.items())

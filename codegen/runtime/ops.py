@@ -34,6 +34,8 @@ def operation(
     mutates: Sequence[str] = (),
     out_may_be: str | None = None,
     laid_out: Sequence[str] = (),
+    destinations: Mapping[str, str | None] | None = None,
+    drops_none: bool = False,
 ) -> Callable[[Dispatcher], Dispatcher]:
     """Decorates a dispatcher. Calls are replayed, so it must do all its work through its backend.
 
@@ -44,25 +46,34 @@ def operation(
             that argument, where one is given.
         mutates: the arguments that are written, besides one named `out`. None of them may overlap
             another argument.
-        out_may_be, laid_out: see `Usage`.
+        out_may_be: an input that `out` may replace, element for element.
+        laid_out: see `Usage`.
+        destinations: where `out` is not the only keyword that takes a tensor for a result: each of
+            them, with the input that it may replace.
+        drops_none: whether results that are None are left out of what the caller gets.
     """
+    replaces = {"out": out_may_be} if destinations is None else destinations
 
     def decorate(dispatcher: Dispatcher) -> Dispatcher:
-        usage = Usage((*mutates, "out"), out_may_be, tuple(laid_out))
+        usage = Usage(
+            (*mutates, *replaces), {k: v for k, v in replaces.items() if v}, tuple(laid_out)
+        )
         eager = replayer(dispatcher, usage.check)
 
         @functools.wraps(dispatcher)
         def by_name(**arguments: Any) -> Any:
             return eager((), arguments, dispatcher)  # Subclasses have had their turn.
 
-        traced = _traced(by_name, fake, results, usage)
+        traced = _traced(by_name, fake, results, usage, [*replaces])
 
         def public(*args: Any, **kwargs: Any) -> Any:
             # An op costs more than the dispatcher itself, so only those who watch get one: Dynamo,
             # dispatch modes, as of make_fx and torch.export, and subclasses that dispatch.
             if is_dynamo_compiling() or _len_torch_dispatch_stack():
-                return traced(*args, **kwargs)
-            return eager(args, kwargs, traced)
+                result = traced(*args, **kwargs)
+            else:
+                result = eager(args, kwargs, traced)
+            return _without_none(result) if drops_none else result
 
         # Dynamo keeps graphs by code object, and would try one operation's guards on another.
         public.__code__ = public.__code__.replace(co_name=dispatcher.__name__)
@@ -82,16 +93,24 @@ def custom_op(dispatcher: Dispatcher, *results: str) -> Callable[[Function], Dis
     return decorate
 
 
-def _traced(dispatcher: Function, fake: Function, results: Sequence[str], usage: Usage) -> Function:
+def _traced(
+    dispatcher: Function,
+    fake: Function,
+    results: Sequence[str],
+    usage: Usage,
+    destinations: list[str],
+) -> Function:
     """`dispatcher` as a call of one of its ops, in the Python that Dynamo can follow."""
     name, parameters = dispatcher.__name__, inspect.signature(dispatcher, eval_str=True).parameters
     positional = [key for key, one in parameters.items() if one.kind is not one.KEYWORD_ONLY]
     defaults = {key: one.default for key, one in parameters.items() if one.default is not one.empty}
-    types = {key: _SCHEMA_TYPES[one.annotation] for key, one in parameters.items() if key != "out"}
+    lent = [key for key in destinations if key in defaults]
+    types = {k: _SCHEMA_TYPES[one.annotation] for k, one in parameters.items() if k not in lent}
     names = sorted(parameters)
     register = functools.partial(_register, dispatcher, fake, results, usage)
     allocating = register(name, types)
-    writing = register(f"{name}_out", types | {"out": "Tensor"}) if "out" in defaults else None
+    lent_types = dict.fromkeys(lent, "Tensor" if len(lent) == 1 else "Tensor?")
+    writing = register(f"{name}_out", types | lent_types) if lent else allocating
 
     def traced(*args: Any, **kwargs: Any) -> Any:
         if len(args) > len(positional):
@@ -101,24 +120,35 @@ def _traced(dispatcher: Function, fake: Function, results: Sequence[str], usage:
         if sorted(arguments) != names:
             raise TypeError(f"{name}() takes {', '.join(names)}, not {', '.join(arguments)}")
         usage.check_marks(arguments)  # An op may get views or copies, which lose them.
-        out = arguments.pop("out", None) if writing else None
+        outs = {key: arguments.pop(key) for key in lent}
         wanted = fake(**arguments)
         with torch.no_grad():  # As in an eager call, results have no gradient.
             inputs = {key: _as_bytes(arguments[key]) for key in types}
             op = allocating
-            if writing is not None and out is not None:
-                op, inputs["out"] = writing, out
+            if tensors_among(outs):
+                op, inputs = writing, {**inputs, **{key: _as_bytes(outs[key]) for key in lent}}
             if is_dynamo_compiling() and (originals := _aliased(inputs, usage)):
                 inputs["_originals"] = originals
             made = op(*inputs.values())  # Dynamo refuses a strided tensor for a keyword `out`.
-        given, made = {**arguments, "out": out}, _as_tuple(made)
+        given, made = {**arguments, **outs}, _as_tuple(made)
         found = tuple(
-            _as_dtype(made[i], like.dtype) if given.get(results[i]) is None else given[results[i]]
+            _result(made[i], like, given.get(results[i]))
             for i, like in enumerate(_as_tuple(wanted))
         )
         return found if isinstance(wanted, tuple) else found[0] if found else None
 
     return traced
+
+
+def _result(made: torch.Tensor, like: Any, given: Any) -> Any:
+    if like is None or given is not None:
+        return given
+    return _as_dtype(made, like.dtype)
+
+
+def _without_none(results: Any) -> Any:
+    kept = tuple(one for one in _as_tuple(results) if one is not None)
+    return kept if len(kept) > 1 else kept[0] if kept else None
 
 
 def _aliased(inputs: Mapping[str, Any], usage: Usage) -> list[torch.Tensor]:
@@ -154,7 +184,11 @@ def _register(
             made = dict(zip(results, _as_tuple(function(**arguments)), strict=False))
             first = next(iter(tensors_among(arguments).values()))
             new = [
-                made[key] if key in made and arguments.get(key) is None else first.new_empty(0)
+                (
+                    made[key]
+                    if made.get(key) is not None and arguments.get(key) is None
+                    else first.new_empty(0)
+                )
                 for key in results
             ]
             return tuple(new) if len(new) > 1 else new[0] if new else None

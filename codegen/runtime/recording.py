@@ -28,6 +28,9 @@ class Returned(NamedTuple):
     slot: int
     shape: torch.Size | None  # Set if the result is a reshaped view of the slot's tensor.
 
+    def among(self, slots: Sequence[torch.Tensor]) -> torch.Tensor:
+        return slots[self.slot] if self.shape is None else slots[self.slot].view(self.shape)
+
 
 @dataclass(frozen=True, slots=True)
 class Recording:
@@ -36,7 +39,7 @@ class Recording:
     device: torch.device
     allocations: tuple[Allocation, ...]
     steps: tuple[Step, ...]
-    results: tuple[Returned, ...]
+    results: tuple[Returned | None, ...]
     returns_tuple: bool
 
     def play(self, backend: Backend, inputs: Sequence[torch.Tensor]) -> Any:
@@ -50,7 +53,7 @@ class Recording:
         return self.result(slots)
 
     def result(self, slots: Sequence[torch.Tensor]) -> Any:
-        results = [slots[i] if shape is None else slots[i].view(shape) for i, shape in self.results]
+        results = [one and one.among(slots) for one in self.results]
         return tuple(results) if self.returns_tuple else results[0] if results else None
 
 
@@ -114,7 +117,7 @@ def record(call: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Recordin
         rehearsal.device,
         tuple(Allocation(kind, (*one.shape,), one.dtype) for kind, one in rehearsal.allocations),
         tuple(_step(launch, slots) for launch in rehearsal.launches),
-        tuple(_returned(one, slots) for one in results),
+        tuple(None if one is None else _returned(one, slots) for one in results),
         returns_tuple,
     )
 

@@ -4,7 +4,7 @@ They run once for each kind of call, so `describe` in launcher.cpp must cover al
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ class Usage:
     """The checks take a call's arguments by name."""
 
     written: tuple[str, ...] = ()
-    out_may_be: str | None = None  # An input that `out` may replace, element for element.
+    # The input that a written tensor may replace, element for element.
+    may_be: Mapping[str, str] = field(default_factory=dict)
     laid_out: tuple[str, ...] = ()  # Those that are as the argument `layout` says.
 
     def check(self, arguments: Mapping[str, Any]) -> None:
@@ -55,7 +56,7 @@ class Usage:
         for other, tensor in tensors.items():
             if other == name or not overlap(written, tensor):
                 continue
-            may_be = (name, other) == ("out", self.out_may_be)
+            may_be = self.may_be.get(name) == other
             if not (may_be and coincide(written, tensor)):
                 remedy = "give it memory of its own" + f", or pass {other} itself" * may_be
                 raise ValueError(f"{name} is written, but it overlaps {other}; {remedy}")

@@ -101,9 +101,9 @@ def _prepare(recording: Recording, gpu: GpuBackend, inputs: int) -> _Replay:
         (launch, {position: places[slot] for position, slot in pointers})
         for launch, pointers in recording.steps
     ]
-    results = tuple(one._replace(slot=places[one.slot].tensor) for one in recording.results)
+    results = tuple(one and one._replace(slot=places[one.slot].tensor) for one in recording.results)
     result: Callable[[list[torch.Tensor]], Any]
-    if recording.returns_tuple or not results or results[0].shape is not None:
+    if recording.returns_tuple or not results or not results[0] or results[0].shape is not None:
         result = dataclasses.replace(recording, results=results).result
     else:
         result = operator.itemgetter(results[0].slot)

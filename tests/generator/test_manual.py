@@ -16,10 +16,21 @@ from codegen.specs import files, loader, parser, records
 ROOT = Path(__file__).parents[2]
 SPECS = (ROOT / "docs" / "specs.md").read_text()
 MODULES = sorted((ROOT / "codegen" / "commands").glob("*.py"))
+DECLARED = sorted(path.parent.name for path in ROOT.glob("templates/*/family.toml"))
 COMMANDS = [path.stem for path in MODULES if f"\ndef {path.stem}(" in path.read_text()]
 
 
-@pytest.mark.parametrize("family", discover_families().values(), ids=lambda family: family.name)
+@pytest.mark.parametrize("name", DECLARED)
+def test_a_page_links_to_each_manifest(name):
+    pages = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    assert f"(../templates/{name}/family.toml)" in pages
+
+
+@pytest.mark.parametrize(
+    "family",
+    [family for name, family in discover_families().items() if name not in DECLARED],
+    ids=lambda family: family.name,
+)
 def test_every_key_is_listed_with_its_values_and_default(family):
     section = SPECS.split(f"### `{family.name}`")[1].split("\n#")[0]
     for name, key in keys_of(family.spec).items():

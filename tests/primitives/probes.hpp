@@ -170,6 +170,7 @@ PROBE_BODY(release_and_acquire,
 PROBE_BODY(hints,
   u32 value = a;
   allow_next_launch();
+  wait_for_previous_launch();
   load_argument(memory);
   pin(value);
   keep_order();

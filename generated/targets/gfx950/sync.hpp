@@ -99,8 +99,9 @@ WS_DEVICE void let_others_load() {
   keep_order();
 }
 
-// Does nothing: gfx950 has no programmatic dependent launch.
+// These do nothing: gfx950 has no programmatic dependent launch.
 WS_DEVICE void allow_next_launch() {}
+WS_DEVICE void wait_for_previous_launch() {}
 
 // Counts this wave at `counter`, and tells whether it is the last of `expected`. The last one sees,
 // with kCoherent loads, what all of them stored as kCoherent before they came here, and it leaves
