@@ -45,19 +45,24 @@ def summarise(pairs: Comparison) -> str:
     )
 
 
-def fit(rows: Sequence[Published]) -> Hardware:
-    """Steps each fitted constant for as long as the root mean square of the log errors falls."""
-    recordings = [row.problem.record() for row in rows]
+def fit(families: Sequence[Sequence[Published]]) -> Hardware:
+    """Steps each fitted constant for as long as the families' mean error falls.
+
+    A family's error is the root mean square of its log errors, so a small family counts in full.
+    """
+    recordings = {row: row.problem.record() for rows in families for row in rows}
     losses: dict[Hardware, float] = {}
+
+    def error(rows: Sequence[Published], hardware: Hardware) -> float:
+        logs = [
+            math.log(row.problem.microseconds(recordings[row], hardware) / row.microseconds)
+            for row in rows
+        ]
+        return math.hypot(*logs) / math.sqrt(len(logs))
 
     def loss(hardware: Hardware) -> float:
         if hardware not in losses:
-            pairs = zip(rows, recordings, strict=True)
-            logs = [
-                math.log(row.problem.microseconds(each, hardware) / row.microseconds)
-                for row, each in pairs
-            ]
-            losses[hardware] = math.hypot(*logs) / math.sqrt(len(logs))
+            losses[hardware] = statistics.fmean(error(rows, hardware) for rows in families)
             values = ", ".join(f"{name} = {getattr(hardware, name):g}" for name in _FITTED_STEPS)
             print(f"{values}: {losses[hardware]:.4f}", flush=True)
         return losses[hardware]
@@ -115,9 +120,7 @@ def main() -> None:
         parser.error(f"there is no family {unknown.pop()!r}; choose from {', '.join(families)}")
 
     chosen = {name: families[name] for name in options.families or families}
-    hardware = (
-        fit([row for rows in chosen.values() for row in rows[::2]]) if options.fit else MI355X
-    )
+    hardware = fit([rows[::2] for rows in chosen.values()]) if options.fit else MI355X
     groups = {
         f"{name}, {use}": rows[first::2]
         for name, rows in chosen.items()

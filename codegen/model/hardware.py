@@ -10,7 +10,7 @@ class Hardware:
     clock_ghz: float = 2.4
     throttled_ghz: float = 1.6  # In dense GEMM.
     # The clock falls from one to the other between these fractions of the matrix cores' peak rate.
-    throttle_onset: float = 0.25
+    throttle_onset: float = 0.2
     throttle_end: float = 0.4
 
     launch_ns: float = 2400  # An empty kernel.
