@@ -31,6 +31,8 @@ constexpr u32 kFewTokens = 512;
 constexpr u32 kFewLists = 2;
 // Routes per workgroup. More would queue at LDS.
 constexpr u32 kFewChoices = 256;
+// Of a token, in a workgroup of combine.
+constexpr u32 kCombineColumns = 1024;
 // Octets of x that each of its threads quantises.
 constexpr u32 kFewOctets = 4;
 

@@ -33,6 +33,8 @@ FEW_TOKENS = 512
 FEW_LISTS = 2
 # Routes per workgroup. More would queue at LDS.
 FEW_CHOICES = 256
+# Of a token, in a workgroup of combine.
+COMBINE_COLUMNS = 1024
 # Octets of x that each of its threads quantises.
 FEW_OCTETS = 4
 
@@ -95,6 +97,7 @@ class GateUpArguments(NamedTuple):
     h: torch.Tensor | None
     h_scales: torch.Tensor | None
     limit: float
+    counters: torch.Tensor | None
 
 
 class StreamKGateUpArguments(NamedTuple):
@@ -133,6 +136,7 @@ class SortingGateUpArguments(NamedTuple):
     wide_ids: int
     local_tokens: torch.Tensor | None
     limit: float
+    counters: torch.Tensor | None
 
 
 class DownArguments(NamedTuple):
@@ -166,6 +170,24 @@ class SplitDownArguments(NamedTuple):
     out: torch.Tensor | None
     partials: torch.Tensor | None
     counters: torch.Tensor | None
+
+
+class GroupedDownArguments(NamedTuple):
+    list: torch.Tensor | None
+    w2: torch.Tensor | None
+    w2_scales: torch.Tensor | None
+    h: torch.Tensor | None
+    h_scales: torch.Tensor | None
+    rows: int
+    bias: torch.Tensor | None
+    products: torch.Tensor | None
+
+
+class CombineArguments(NamedTuple):
+    choices: torch.Tensor | None
+    products: torch.Tensor | None
+    list: torch.Tensor | None
+    out: torch.Tensor | None
 
 
 class SortArguments(NamedTuple):

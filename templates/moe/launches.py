@@ -9,7 +9,7 @@ from .._runtime import Argument, Backend, Launch
 from .._runtime.table import Kernel
 from . import down_grid, interface
 from .interface import SORT_THREADS
-from .kernels import Plan
+from .kernels import Plan, Tier
 from .operands import MOST_BYTES
 from .sort import ceil_div, sort_lds_bytes, sorter_spans
 
@@ -33,7 +33,7 @@ class Call:
         self.backend, self.kernel, self.plan, spec = backend, kernel, kernel.plan, kernel.spec
         self.tokens = tokens = len(x)
         self.tier_name, self.tier = self.plan.tier(tokens)
-        self.windows = ceil_div(tokens, self.plan.window_tokens)
+        self.windows = 1 if self.tier.grouped else ceil_div(tokens, self.plan.window_tokens)
         self.window_tokens = ceil_div(tokens, self.windows)
         self.x, self.given_scales, self.limit = x, x_scale, limit
         self.x_row_bytes = x.element_size() * (x.stride(0) if tokens > 1 else x.shape[1])
@@ -45,8 +45,13 @@ class Call:
         )
 
         self.experts, self.choices = experts, tokens * spec["top_k"]
-        self.h, self.h_scales = self._activations(self.choices, self.intermediate)
-        self.routes = backend.scratch((self.choices, interface.ROUTE_WORDS), torch.int32)
+        self.h, self.h_scales = self._activations(
+            self.choices, self.intermediate, spare_bits=16 * self.plan.shares_h_scales
+        )
+        maps = any(isinstance(tier, Tier) and tier.grouped for tier in self.plan)  # `map_choice`
+        self.routes = backend.scratch(
+            (self.choices * (1 + maps), interface.ROUTE_WORDS), torch.int32
+        )
         window_choices = self.window_tokens * spec["top_k"]
         self.down_lists = self._lists(self.windows, window_choices, self.tier.down_rows)
         self.sorting: dict[str, Any] = dict(  # What the first launch takes, whichever it is.
@@ -109,7 +114,9 @@ class Call:
             limit=self.limit,
         )
         if not (count := self.tier.partials):
-            return self._run_gate_up(interface.GateUpArguments(**common))
+            return self._run_gate_up(
+                interface.GateUpArguments(**common, counters=self._h_counters())
+            )
         shape = (count, self.tier.gate_up_rows, 2 * interface.PANEL_COLUMNS)
         common["partials"] = self.backend.scratch(shape, torch.float32)
         counters = self.backend.counters(count)
@@ -127,12 +134,15 @@ class Call:
             h=self.h,
             h_scales=self.h_scales,
             limit=self.limit,
+            counters=self._h_counters(),
         )
         self._run_gate_up(arguments)
 
     def down(
         self, w2: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
+        if self.tier.grouped:
+            return self._grouped_down(w2, scales, bias, out)
         common: dict[str, Any] = dict(
             lists=self.down_lists,
             list_stride=self.down_lists.shape[1],
@@ -161,6 +171,20 @@ class Call:
         grid = (xcds * band, tier.down_workgroups // xcds * splits, ceil_div(windows, band))
         self._run_down(grid, interface.SplitDownArguments(**common))
 
+    def _grouped_down(
+        self, w2: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
+        products = self.backend.scratch((self.choices, out.shape[1]), torch.float32)
+        common: dict[str, Any] = dict(list=self.down_lists, products=products)
+        h: dict[str, Any] = dict(h=self.h, h_scales=self.h_scales, rows=self.choices)
+        arguments = interface.GroupedDownArguments(
+            **common, **h, w2=w2, w2_scales=scales, bias=bias
+        )
+        self._run_down((self.tier.down_workgroups, 1, 1), arguments)
+        sums = interface.CombineArguments(**common, choices=self.routes[self.choices :], out=out)
+        grid = (self.tokens * ceil_div(out.shape[1], interface.COMBINE_COLUMNS), 1, 1)
+        self._run(f"combine_{self.tier_name}", grid, interface.COMBINE_COLUMNS // 4, 0, sums)
+
     def _down_splits(self) -> int:
         """The best for even routing."""
         spec, tokens = self.kernel.spec, self.window_tokens
@@ -168,7 +192,8 @@ class Call:
             return 1
         choices = tokens * spec["top_k"] * spec["experts"] // self.experts  # That a mask leaves.
         m_tiles = max(min(choices, spec["experts"]), choices // self.tier.down_rows)
-        k_tiles = ceil_div(self.intermediate, BLOCK_ELEMS * SCALE_TILE_BLOCKS)
+        k_tile = interface.STEP_ELEMS * (2 if spec["w_dtype"] == "mxfp4" else 1)
+        k_tiles = ceil_div(self.intermediate, k_tile)
         units = self.plan.gate_up_workgroups
         return down_grid.splits_of(self.tier, units, self.windows, tokens, m_tiles, k_tiles)
 
@@ -192,10 +217,19 @@ class Call:
         early = not entry.startswith("prepare")  # The first cannot know what ran before it.
         self.backend.run(Launch(source, symbol, grid, threads, lds_bytes, arguments, early))
 
-    def _activations(self, rows: int, width: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def _h_counters(self) -> torch.Tensor | None:
+        """One for each group of h in each M tile. Those of a sorting gate_up may be half as tall."""
+        if not self.plan.shares_h_scales:
+            return None
+        m_tiles = self._most_m_tiles(self.choices, self.tier.gate_up_rows >> self.tier.sorts)
+        return self.backend.counters(m_tiles * self.intermediate // interface.STEP_ELEMS)
+
+    def _activations(
+        self, rows: int, width: int, spare_bits: int = 0
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Values and their scales."""
         width += -width % self.plan.row_multiple
-        row_bytes = width * self.plan.operand_bits // 8
+        row_bytes = width * (self.plan.operand_bits + spare_bits) // 8
         if rows * row_bytes > MOST_BYTES:
             raise ValueError(
                 f"{self.tokens} tokens need {rows * row_bytes} bytes of activations, "
@@ -209,5 +243,8 @@ class Call:
 
     def _lists(self, count: int, choices: int, most_rows: int) -> torch.Tensor:
         """Tile lists, each with room for a header and the most M tiles that `choices` can make."""
-        m_tiles = min(choices, self.experts + choices // most_rows)
-        return self.backend.scratch((count, 1 + m_tiles, interface.ENTRY_WORDS), torch.int32)
+        entries = 1 + self._most_m_tiles(choices, most_rows)
+        return self.backend.scratch((count, entries, interface.ENTRY_WORDS), torch.int32)
+
+    def _most_m_tiles(self, choices: int, most_rows: int) -> int:
+        return min(choices, self.experts + choices // most_rows)

@@ -16,6 +16,9 @@ WS_DEVICE void write_routes(Sorter& sorter, const Choices& choices, Span span, R
     if (first > span.begin) choice = Choice<kProblem>(choices, first + thread_index());
     const int row = sorter.place(first + thread_index() < span.end ? choice.id : kMostExperts);
     if (row >= 0) routes[row] = choice.route();
+    if (first + thread_index() < span.end) {
+      map_choice<kProblem>(routes, choices.count(), first + thread_index(), row, choice.route());
+    }
   }
 }
 
@@ -41,7 +44,7 @@ WS_DEVICE void quantize_x(const u8* x, u32 row_bytes, const u8* given_scales,
   const u32 token = octet / kRowOctets, column = octet % kRowOctets * 8;
   const u32 row = smaller(token, tokens - 1);
   const auto operand = [&] {
-    if constexpr (kProblem.x_dtype == Dtype::mxfp4) {
+    if constexpr (kProblem.takes_codes()) {
       return given_operand<kProblem>(x, row_bytes, given_scales, row, column);
     } else {
       return as_operand<kProblem>(load<u32x4>(x + row * row_bytes + 2 * column));

@@ -41,6 +41,7 @@ struct Problem {
   Dtype x_dtype = Dtype::bf16, out_dtype = Dtype::bf16;
   bool batch_invariant = false;
   Dtype w_dtype = Dtype::mxfp4;
+  bool maps_choices = false;  // Not a key: see `map_choice`.
 
   // The sizes without padding, in whole blocks. Those with it give only the tensors' strides.
   constexpr int live_hidden() const { return hidden - hidden_pad; }
@@ -52,6 +53,13 @@ struct Problem {
   constexpr bool is_padding(int column) const {
     return intermediate_pad % quant::kBlockElems > 0 && column >= intermediate - intermediate_pad;
   }
+
+  constexpr bool has_fp8_operands() const {
+    return a_dtype == Dtype::mxfp8 || a_dtype == Dtype::fp8_e4m3;
+  }
+
+  // Whether x arrives quantised.
+  constexpr bool takes_codes() const { return x_dtype == a_dtype && a_dtype != Dtype::bf16; }
 
   // What h is first rounded to.
   constexpr Dtype h_dtype() const { return a_dtype == Dtype::mxfp4 ? out_dtype : Dtype::bf16; }
@@ -78,6 +86,15 @@ class Routes {
  private:
   Buffer buffer_;
 };
+
+// For a kernel that sums each token's rows, the routes are followed by their inverse: one for each
+// choice, with its row in the token's place. Zeros stand for a choice that adds nothing.
+template <Problem kProblem>
+WS_DEVICE void map_choice(Route* routes, u32 choices, u32 index, int row, Route route) {
+  if (!kProblem.maps_choices || index >= choices) return;
+  const bool counts = row >= 0 && route.token_plus_one > 0;
+  routes[choices + index] = {counts ? row + 1u : 0, counts ? route.weight : 0};
+}
 
 struct MTile {
   u32 expert;
@@ -154,10 +171,15 @@ WS_DEVICE u32x4 as_bf16(u32x4 values) {
   }
 }
 
-// An octet of x or h as the next projection takes it. Four neighbouring lanes hold a block.
+template <Problem kProblem>
+struct Fp8Rounding;  // fp8_rounding.hpp
+
+// An octet of x or h as the next projection takes it. Neighbouring lanes hold a scale's group.
 template <Problem kProblem, Dtype kFrom = kProblem.x_dtype>
 WS_DEVICE auto as_operand(u32x4 values) {
-  if constexpr (kProblem.a_dtype == Dtype::mxfp4) {
+  if constexpr (kProblem.has_fp8_operands()) {
+    return Fp8Rounding<kProblem>::template in_neighbours<kFrom>(values);
+  } else if constexpr (kProblem.a_dtype == Dtype::mxfp4) {
     return Quantizer<kProblem>::in_neighbours(as_bf16<kProblem, kFrom>(values));
   } else {
     return as_bf16<kProblem, kFrom>(values);
@@ -166,11 +188,14 @@ WS_DEVICE auto as_operand(u32x4 values) {
 
 // The same from an x that arrives quantised, with plain and contiguous scales.
 template <Problem kProblem>
-WS_DEVICE quant::Quantized<u32> given_operand(const u8* x, u32 row_bytes, const u8* scales,
-                                              u32 token, u32 column) {
+WS_DEVICE auto given_operand(const u8* x, u32 row_bytes, const u8* scales, u32 token, u32 column) {
   constexpr u32 kRowBlocks = kProblem.hidden / quant::kBlockElems;
-  return {load<u32>(x + token * row_bytes + column / 2),
-          scales[token * kRowBlocks + column / quant::kBlockElems]};
+  if constexpr (kProblem.has_fp8_operands()) {
+    return Fp8Rounding<kProblem>::given(x + token * row_bytes, scales, token, column);
+  } else {
+    return quant::Quantized<u32>{load<u32>(x + token * row_bytes + column / 2),
+                                 scales[token * kRowBlocks + column / quant::kBlockElems]};
+  }
 }
 
 }  // namespace ws::moe

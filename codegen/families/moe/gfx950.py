@@ -1,6 +1,6 @@
 """A projection's tiling on gfx950."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -8,12 +8,12 @@ from ...arithmetic import ceil_div, round_up
 from ...family import Objection
 from ...planning import Footprint
 from ...targets import Target
-from .spec import MoeSpec
+from .spec import FP8, MoeSpec
 from .tiling import PANEL_COLUMNS, SHARED, TIERS, Tiling, usual_run
 
-_K_TILE = 2 * SHARED["step_elems"]
-_MOST_ROWS = {"gate_up": 144, "down": 160}
-_MOST_DIRECT_ROWS = 32  # Taller M tiles pass through LDS in gate_up.
+_FORMAT_HEADERS = {"mxfp8": ["mxfp8.hpp"], FP8: ["fp8.hpp"]}
+_MOST_ROWS, _MOST_WINDOWED_ROWS = 144, 160
+_MOST_DIRECT_ROWS = 32  # Taller M tiles pass through LDS, unless windowed.
 _WINDOW_TOKENS = 1024
 _SHORT_RUN = 24  # The longest mean run that the direct form suits.
 _DOWN_WAVES = 7  # The most whose K tile of weights fits in the 256 lines that a CU has in flight.
@@ -26,12 +26,29 @@ _MOST_BITSET_EXPERTS = 512
 _ALWAYS_SORTED_TOKENS = TIERS["small"][-1]  # Here that is worth giving up the direct form for.
 
 
+def _k_tile(spec: MoeSpec) -> int:
+    """Its elements: a cache line of each row of weights."""
+    return SHARED["step_elems"] * (1 if spec.w_dtype == FP8 else 2)
+
+
+def _chunks(spec: MoeSpec, bits: int) -> int:
+    """Of 16 bytes, in the activations that meet one chunk of weights."""
+    return bits // (8 if spec.w_dtype == FP8 else 4)
+
+
+def _is_wide(spec: MoeSpec, tokens: int) -> bool:
+    """Whether to read h again for every panel would cost more than to store each row's product."""
+    row_bytes = spec.live("intermediate") * spec.operand_bits // 8
+    is_wide = spec.operand_bits == 8 and row_bytes >= 1024
+    return is_wide and tokens > TIERS["medium"][-1] and not spec.batch_invariant
+
+
 def _down_waves(spec: MoeSpec, rows: int, tokens: int) -> int:
     """Waves take turns at the accumulators in LDS, so prefer a count that leaves no turn empty."""
-    k_tiles = ceil_div(spec.live("intermediate"), _K_TILE)
+    k_tiles = ceil_div(spec.live("intermediate"), _k_tile(spec))
     copies = 1 if spec.batch_invariant else max(_WINDOW_TOKENS // tokens, 1)
     is_tall = rows > SHARED["most_short_rows"]
-    if is_tall and spec.a_dtype == "mxfp4" and k_tiles > 2 and not spec.bias:
+    if is_tall and _chunks(spec, spec.operand_bits) == 1 and k_tiles > 2 and not spec.bias:
         return _DOWN_WAVES - 1  # It then prefetches h, which takes one wave's lines in flight.
     counts = (_DOWN_WAVES - 1, _DOWN_WAVES + is_tall)
     return next((count for count in counts if count % (copies * k_tiles) == 0), _DOWN_WAVES)
@@ -39,9 +56,10 @@ def _down_waves(spec: MoeSpec, rows: int, tokens: int) -> int:
 
 @dataclass(frozen=True)
 class Gfx950Tiling(Tiling):
-    """The down projection always has two K tiles of weights in flight, whatever `depth` says."""
+    """A windowed down projection always has two K tiles of weights in flight, whatever `depth` says."""
 
     tokens: int  # The most in the tier; the last tier has no limit.
+    windowed: bool  # Whether it is the down projection that sums in LDS.
 
     tile_rows = 16
     splits_m_tiles = True
@@ -52,34 +70,47 @@ class Gfx950Tiling(Tiling):
     def candidates(
         cls, spec: MoeSpec, target: Target, projection: str, tokens: int, given: Mapping[str, int]
     ) -> Iterator["Gfx950Tiling"]:
-        run = usual_run(spec, min(tokens, _WINDOW_TOKENS) if projection == "down" else tokens)
-        rows = min(round_up(run, cls.tile_rows), _MOST_ROWS[projection])
+        windowed = projection == "down" and (bool(given) or not _is_wide(spec, tokens))
+        run = usual_run(spec, min(tokens, _WINDOW_TOKENS) if windowed else tokens)
+        rows = min(round_up(run, cls.tile_rows), _MOST_WINDOWED_ROWS if windowed else _MOST_ROWS)
         waves = [2 * target.simds, target.simds]
-        if projection == "down":
+        if windowed:
             waves[0] = _down_waves(spec, rows, tokens)
         elif _ALWAYS_SORTED_TOKENS < tokens <= _SHORT_RUN * spec.experts / spec.top_k:
             # With 12 waves, a shared expert's M tiles fit in the same round as all the others'.
             rows, waves = _MOST_DIRECT_ROWS, [3 * target.simds, *waves]
         for depth, count, fewer in product((2, 1), waves, range(0, rows, cls.tile_rows)):
             shape = {"rows": rows - fewer, "waves": count, "depth": depth, **given}
-            yield cls(spec, target, projection, tokens=tokens, **shape)
+            yield cls(spec, target, projection, tokens=tokens, windowed=windowed, **shape)
 
     @property
     def members(self) -> Mapping[str, int]:
         own = {"depth": self.depth, "producers": self.producers}
-        if self.projection == "down":
+        if self.windowed:
             own = {"window_tokens": self.window_tokens}
         return {"rows": self.rows, "waves": self.waves, **own, "lds_bytes": self._lds_bytes()}
 
     @property
+    def grouped(self) -> bool:
+        return not self.windowed
+
+    @property
     def workgroups(self) -> int:
-        if self.projection == "gate_up":
+        if self.grouped:
             return self.target.compute_units
         return round_up(self.spec.hidden // PANEL_COLUMNS, self.target.xcds)
 
     @property
     def window_tokens(self) -> int:
         return _WINDOW_TOKENS
+
+    @property
+    def format_headers(self) -> Sequence[str]:
+        return _FORMAT_HEADERS.get(self.spec.a_dtype, ())
+
+    @property
+    def shares_h_scales(self) -> bool:
+        return self.spec.w_dtype == FP8
 
     @property
     def few_tokens(self) -> int:
@@ -103,19 +134,16 @@ class Gfx950Tiling(Tiling):
         if self.sorted_tokens:
             return 2 * min(self._row_tiles, 2)
         is_staged = self.rows > _MOST_DIRECT_ROWS and self.waves > 2
-        return 2 * (self.projection == "gate_up" and is_staged)
+        return 2 * (self.grouped and is_staged)
 
     @property
     def footprint(self) -> Footprint:
-        loads = (self.depth - 1) * self._stage_loads if self.projection == "gate_up" else 0
+        loads = (self.depth - 1) * self._stage_loads if self.grouped else 0
         return Footprint(self._lds_bytes(), self._registers(), loads)
 
     def objections(self) -> Iterator[Objection]:
         yield from super().objections()
-        if (
-            self.projection == "gate_up"
-            and (held := self.depth * self._stage_registers) > _MOST_HELD
-        ):
+        if self.grouped and (held := self.depth * self._stage_registers) > _MOST_HELD:
             cause = f"the K tiles in flight would take {held} registers of {_MOST_HELD}"
             yield Objection("depth", f"{cause}; use fewer rows or less depth")
 
@@ -125,11 +153,12 @@ class Gfx950Tiling(Tiling):
         return 4 * sets + 2 * SHARED["most_experts"] + 16
 
     def _lds_bytes(self) -> int:
-        if self.projection == "down":
+        if self.windowed:
             return (self.window_tokens + self.waves) * (PANEL_COLUMNS + 4) * 4
         if not self.producers:
             return 0
-        scales = round_up(self.rows, self.producers * self.target.wave_lanes) * 8
+        scales = round_up(self.rows, self.producers * self.target.wave_lanes)
+        scales *= _k_tile(self.spec) // 32  # In either format, a byte for each 32 elements.
         stages = 2 * (self.rows * (self._chunks * 8 + 2) * 16 + scales)
         if not self.sorted_tokens:
             return stages
@@ -137,7 +166,7 @@ class Gfx950Tiling(Tiling):
 
     @property
     def _panels(self) -> int:
-        return 2 if self.projection == "gate_up" else 1
+        return 2 if self.grouped else 1
 
     @property
     def _row_tiles(self) -> int:
@@ -145,14 +174,13 @@ class Gfx950Tiling(Tiling):
 
     @property
     def _chunks(self) -> int:
-        """Of 16 bytes, in 32 activations as they are multiplied."""
-        return 4 if self.spec.a_dtype == "bf16" else 1
+        return _chunks(self.spec, self.spec.operand_bits)
 
     @property
     def _scale_loads(self) -> int:
         """For a panel in a K tile. Only whole tiles of shuffled scales come four at a time."""
-        whole = self.k % _K_TILE == self.row_elems % _K_TILE == 0
-        return 1 if self.spec.layout == "shuffled" and whole else 4
+        whole = self.k % _k_tile(self.spec) == self.row_elems % _k_tile(self.spec) == 0
+        return 1 if self.spec.w_dtype == FP8 or (self.spec.layout == "shuffled" and whole) else 4
 
     @property
     def _weight_registers(self) -> int:
@@ -161,7 +189,8 @@ class Gfx950Tiling(Tiling):
 
     @property
     def _producer_passes(self) -> int:
-        return self._row_tiles * (4 if self.sorted_tokens else self._chunks) * 2 // self.producers
+        chunks = _chunks(self.spec, 16) if self.sorted_tokens else self._chunks
+        return self._row_tiles * chunks * 2 // self.producers
 
     @property
     def _stage_registers(self) -> int:
@@ -186,10 +215,12 @@ class Gfx950Tiling(Tiling):
         """
         accumulators = (self._row_tiles + self.spec.bias) * self._panels * 8
         held, widens = self.depth * self._stage_registers, self.spec.a_dtype == "bf16"
-        if self.projection == "down":
+        if self.spec.w_dtype == FP8:  # A row tile's products, before they are scaled.
+            accumulators += self._panels * 8
+        if self.windowed:
             stages = self._weight_registers + self._stage_registers
             # Whole pairs of K tiles and no bias make the simplest loop.
-            uneven = self.k % (2 * _K_TILE) > 0 or self.spec.bias
+            uneven = self.k % (2 * _k_tile(self.spec)) > 0 or self.spec.bias
             return accumulators + stages + 64 * widens + 34 + 4 * self._row_tiles * uneven
         if self.producers:
             consumer = accumulators + self.depth * self._weight_registers + 32 * widens

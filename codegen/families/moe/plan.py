@@ -31,7 +31,9 @@ class Tier:
         gate_up, down = self.gate_up, self.down
         lds = [t.footprint.lds_bytes * t.target.dynamic_lds for t in (gate_up, down)]
         sizes = (gate_up.rows, gate_up.threads, down.rows, down.threads, down.workgroups, *lds)
-        return table.Tier._make((int(gate_up.sorted_tokens > 0), *sizes, gate_up.partials))
+        return table.Tier._make(
+            (int(gate_up.sorted_tokens > 0), *sizes, gate_up.partials, int(down.grouped))
+        )
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,10 @@ class MoePlan:
         return self.tiers[0].gate_up.few_tokens
 
     @property
+    def maps_choices(self) -> bool:
+        return any(tier.down.grouped for tier in self.tiers)
+
+    @property
     def row(self) -> table.Plan:
         gate_up, down = self.tiers[-1].gate_up, self.tiers[-1].down
         return table.Plan(
@@ -53,12 +59,13 @@ class MoePlan:
             few_tokens=self.few_tokens,
             row_multiple=gate_up.row_multiple,
             xcds=down.target.xcds * down.splits_m_tiles,
+            shares_h_scales=gate_up.shares_h_scales,
             **{tier.name: tier.row for tier in self.tiers},
         )
 
 
 def plan(spec: MoeSpec, hints: MoeHints, target: Target) -> MoePlan:
-    if spec.operand_bits == 8 and target.name in ("gfx950", "sm_90"):
+    if spec.operand_bits == 8 and target.name == "sm_90":
         raise Unplannable(Objection("a_dtype", f"{target.name} lacks this format"))
     tiers = (
         Tier(name, TIERS[name].start, *(_tiling(spec, hints, target, name, p) for p in PROJECTIONS))

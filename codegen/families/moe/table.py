@@ -13,6 +13,7 @@ class Tier(NamedTuple):
     gate_up_lds: int = 0  # Bytes of dynamic LDS.
     down_lds: int = 0
     partials: int = 0  # In gate_up's workspace, each an M tile by two panels.
+    grouped: int = 0  # Whether down writes each row's product, for `combine`, and has no windows.
 
 
 class Plan(NamedTuple):
@@ -28,6 +29,7 @@ class Plan(NamedTuple):
     few_tokens: int = 0  # Up to this many, `prepare_few` stands in for `prepare`.
     row_multiple: int = 1  # If more, rows of activations are padded to it and x is always copied.
     xcds: int = 0  # If given, down's grid is laid out by XCD and may split the M tiles.
+    shares_h_scales: bool = False  # Whether gate_up needs counters, and room for h as bf16.
 
     @staticmethod
     def tiers() -> dict[str, range]:

@@ -67,6 +67,21 @@ class Tiling(ABC):
         """The most whose outputs the down projection accumulates in LDS."""
 
     @property
+    def grouped(self) -> bool:
+        """Whether it is a plain grouped GEMM. If down is one, `combine` follows it."""
+        return self.projection == "gate_up"
+
+    @property
+    def format_headers(self) -> Sequence[str]:
+        """Those that only kernels of this format include."""
+        return ()
+
+    @property
+    def shares_h_scales(self) -> bool:
+        """Whether gate_up's waves pass h through memory, as a scale of it spans several of them."""
+        return False
+
+    @property
     def operand_bits(self) -> int:
         """Of an activation in scratch memory."""
         return self.spec.operand_bits

@@ -129,9 +129,12 @@ class BitsetSort {
       if (expert % kLaneExperts == i) first_row = held;
     }
     const Route route = choice.route();
+    int row = -1;
     if (index < choices_.count() && expert < kProblem.experts && route.token_plus_one > 0) {
-      routes[first_row + count(set_of(expert), route.token_plus_one - 1)] = route;
+      row = first_row + count(set_of(expert), route.token_plus_one - 1);
+      routes[u32(row)] = route;
     }
+    map_choice<kProblem>(routes, choices_.count(), index, row, route);
   }
 
  private:

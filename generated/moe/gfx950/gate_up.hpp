@@ -3,16 +3,62 @@
 // The gate_up projection, h = activation(x w1^T): after `prepare`, or doing its work as well.
 #pragma once
 
-#include "gate_up_direct.hpp"
-#include "gate_up_staged.hpp"
+#include "../swiglu.hpp"
+#include "direct.hpp"
 #include "schedules.hpp"
+#include "staged.hpp"
 
 namespace ws::moe {
+
+// `Rows` is the Inputs that x comes from.
+template <Problem kProblem, class Rows>
+struct GateUpOperands {
+  using Mma = PanelMma<kProblem, 2, kProblem.intermediate, kProblem.hidden, kProblem.live_hidden(),
+                       kProblem.gate_mode == GateMode::interleave>;
+  using Accumulators = typename Mma::Accumulators;
+  static constexpr u32 kPanels = kProblem.live_intermediate() / kPanelColumns;
+
+  Weights weights;
+  Rows rows;
+  typename Format<kProblem>::Writer h;
+
+  WS_DEVICE void fetch_bias(u32 expert, u32 panel, Accumulators& bias) const {
+    Mma::fetch_bias(weights, expert, panel, bias);
+  }
+
+  WS_DEVICE void finish(const MTile& m_tile, u32 index, u32 panel) const {
+    h.finish(m_tile, index, panel);
+  }
+
+  // Adds the bias, activates, and stores a panel of h.
+  WS_DEVICE void write_tile(const MTile& m_tile, u32 panel, int tile, const Accumulators& acc,
+                            const Accumulators& bias) const {
+    const auto total = [&](int first) {
+      f32x8 both;
+      both.lo = kProblem.bias ? acc[first] + bias[first] : acc[first];
+      both.hi = kProblem.bias ? acc[first + 1] + bias[first + 1] : acc[first + 1];
+      return both;
+    };
+    f32x8 values = activate<kProblem>(total(0), total(2), weights.limit);
+    if constexpr (kProblem.is_padding(kProblem.intermediate)) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (kProblem.is_padding(panel * kPanelColumns + lane_column(i / 4) + i % 4)) values[i] = 0;
+      }
+    }
+    u32 row = lane_row();
+    pin(row);  // Each tile's offsets would be hoisted above the main loop, and spill.
+    row += tile * kTileRows;
+    h.store(m_tile.first_row + row, row < m_tile.rows, panel,
+            octet_of<kProblem>(values.lo, values.hi));
+  }
+};
 
 template <Problem kProblem, Tiling kTiling, u32 kWorkgroups>
 struct GateUp {
   using Schedule = PreparedSchedule<kTiling>;
-  using Staged = StagedGateUp<kProblem, kTiling, kWorkgroups, Schedule, Inputs<kProblem>>;
+  using Operands = GateUpOperands<kProblem, Inputs<kProblem>>;
+  using Staged = StagedGemm<kProblem, kTiling, kWorkgroups, Schedule, Operands>;
 
   static constexpr u32 lds_bytes() {
     if constexpr (kTiling.producers > 0) return Staged::lds_bytes();
@@ -23,14 +69,14 @@ struct GateUp {
   Weights w1;
   Routes routes;
   Inputs<kProblem> x;
-  Intermediates<kProblem> h;
+  typename Format<kProblem>::Writer h;
 
   WS_DEVICE void run() const {
-    const Schedule schedule{list, routes};
+    const Schedule schedule{{list}, routes};
     if constexpr (kTiling.producers > 0) {
       Staged{schedule, {w1, x, h}}.run();
     } else {
-      DirectGateUp<kProblem, kTiling, kWorkgroups>{schedule, {w1, x, h}}.run();
+      DirectGemm<kProblem, kTiling, kWorkgroups, Schedule, Operands>{schedule, {w1, x, h}}.run();
     }
   }
 };
@@ -41,7 +87,8 @@ template <Problem kProblem, Tiling kTiling, u32 kWorkgroups, u32 kTokens>
 struct SortingGateUp {
   using Schedule = SortedSchedule<kProblem, kTiling, kTokens>;
   using Rows = Inputs<kProblem, kProblem.x_dtype>;
-  using Staged = StagedGateUp<kProblem, kTiling, kWorkgroups, Schedule, Rows>;
+  using Staged =
+      StagedGemm<kProblem, kTiling, kWorkgroups, Schedule, GateUpOperands<kProblem, Rows>>;
 
   static constexpr u32 lds_bytes() {
     return sizeof(typename Schedule::Sort::Shared) + sizeof(typename Schedule::Shared) +
@@ -51,7 +98,7 @@ struct SortingGateUp {
   Choices choices;
   Weights w1;
   Rows x;
-  Intermediates<kProblem> h;
+  typename Format<kProblem>::Writer h;
   u32 down_rows;
   TileList* down_list;
   Route* routes;

@@ -27,7 +27,7 @@ struct PrepareFew {
   WS_DEVICE void run() const {
     const u32 sorters = kFewLists + ceil_div(choices.count(), kFewChoices);
     if (WS_LIKELY(workgroup_x() < sorters)) return sort();  // It takes the longest.
-    if constexpr (kProblem.x_dtype == Dtype::mxfp4) {
+    if constexpr (kProblem.takes_codes()) {
       copy(workgroup_x() - sorters);
     } else if constexpr (Inputs<kProblem>::kInScratch) {
       quantize(workgroup_x() - sorters);

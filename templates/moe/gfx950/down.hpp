@@ -33,10 +33,10 @@ class DownWave {
   static constexpr u32 kKTiles = Intermediates<kProblem>::kKTiles;
   static constexpr int kRowTiles = kTiling.rows / kTileRows;
   using Turns = moe::Turns<kTiling.waves, kKTiles>;
-  static constexpr bool kQuantized = kProblem.a_dtype == Dtype::mxfp4;
+  static constexpr bool kQuantized = kProblem.a_dtype != Dtype::bf16;
   // See `prefetch_h`. With biases too, the scalar registers would run out.
-  static constexpr bool kPrefetchesH =
-      kQuantized && kTiling.has_tall_tiles() && kKTiles > 2 && !kProblem.bias;
+  static constexpr bool kPrefetchesH = kQuantized && kLaneChunks<kProblem> == 2 &&
+                                       kTiling.has_tall_tiles() && kKTiles > 2 && !kProblem.bias;
 
   // A lane's part of one row tile in one K tile.
   struct Fragment {
@@ -194,7 +194,9 @@ class DownWave {
       for_own_tiles([&](int tile) {
         rows_[tile].chunks[2 * pair] = even.template fetch<u32x4>(tile);
         rows_[tile].chunks[2 * pair + 1] = odd.template fetch<u32x4>(tile);
-        if (kQuantized) rows_[tile].scales = scales.template fetch<u16>(tile);
+        if (kQuantized)
+          rows_[tile].scales =
+              scales.template fetch<typename RowScales<kProblem.a_dtype>::Lane>(tile);
       });
     });
     if (!may_be_last) return;

@@ -1,4 +1,5 @@
-// A *schedule* tells gate_up how many M tiles there are, what each is, and the tokens of its rows.
+// A *schedule* tells a grouped GEMM how many M tiles there are, what each is, and the tokens of its
+// rows.
 #pragma once
 
 #include "../problem.hpp"
@@ -7,19 +8,24 @@
 
 namespace ws::moe {
 
-// From the tile list and the routes that the launch before has written.
+// The M tiles of a list that an earlier launch has written.
 template <Tiling kTiling>
-struct PreparedSchedule {
-  static constexpr bool kLoadsTokens = true;
-
+struct ListedSchedule {
   const TileList* list;
-  Routes routes;
 
   WS_DEVICE u32 m_tiles() const { return load_record(list).m_tiles; }
 
   WS_DEVICE MTile m_tile(u32 index) const {
     return m_tile_of(load_record(list->entries() + index), index, kTiling.rows);
   }
+};
+
+// With the tokens from that launch's routes.
+template <Tiling kTiling>
+struct PreparedSchedule : ListedSchedule<kTiling> {
+  static constexpr bool kLoadsTokens = true;
+
+  Routes routes;
 
   // A function from a row of the M tile to its token plus one, or to zero past the last row.
   WS_DEVICE auto tokens(const MTile& m_tile) const {

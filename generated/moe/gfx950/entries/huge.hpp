@@ -9,12 +9,12 @@ namespace ws::moe::WS_NAME {
 WS_KERNEL(kHugeGateUp.threads()) WS_ENTRY(gate_up_huge)(
     const TileList* list, const u8* w1, const u8* w1_scales, const Route* routes, const u8* x,
     const u8* x_scales, u32 x_row_bytes, u32 tokens, const float* bias, u8* h, u8* h_scales,
-    float limit) {
+    float limit, u32* counters) {
   using Kernel = GateUp<kProblem, kHugeGateUp, kGateUpWorkgroups>;
   static_assert(Kernel::lds_bytes() == kHugeGateUp.lds_bytes);
   const u32 rows = tokens * kProblem.top_k;
   Kernel{list, {w1, w1_scales, bias, limit}, {routes, rows}, {x, x_scales, tokens, x_row_bytes},
-      {h, h_scales, rows}}.run();
+      {h, h_scales, rows, counters}}.run();
 }
 
 WS_KERNEL(kHugeDown.threads()) WS_ENTRY(down_huge)(

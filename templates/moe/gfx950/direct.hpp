@@ -1,4 +1,5 @@
-// gate_up for short runs, with no LDS. An *item*, one wave's work, is one panel of one M tile.
+// A grouped GEMM for short runs, with no LDS. An *item*, one wave's work, is one panel of one M
+// tile.
 //
 // Main loop: each wave loads its own weights and rows straight to registers, `depth` K tiles ahead,
 // and multiplies the oldest, once clang's counted wait has covered that K tile's loads. No data
@@ -6,19 +7,17 @@
 #pragma once
 
 #include "../../_device/grid.hpp"
-#include "gate_up_common.hpp"
-#include "schedules.hpp"
+#include "pipeline.hpp"
 
 namespace ws::moe {
 
-template <Problem kProblem, Tiling kTiling, u32 kWorkgroups>
-struct DirectGateUp {
-  using Operands = GateUpOperands<kProblem, Inputs<kProblem>>;
+template <Problem kProblem, Tiling kTiling, u32 kWorkgroups, class Schedule, class Operands>
+struct DirectGemm {
   using Mma = typename Operands::Mma;
-  static constexpr u32 kPanels = Operands::kPanels, kKTiles = Operands::kKTiles;
+  static constexpr u32 kPanels = Operands::kPanels, kKTiles = decltype(Operands::rows)::kKTiles;
   static constexpr int kRowTiles = kTiling.rows / kTileRows;
 
-  const PreparedSchedule<kTiling>& schedule;
+  const Schedule& schedule;
   Operands in;
 
   // Each XCD takes a range of the items, in the fewest rounds. A workgroup uses as few of its waves
@@ -34,22 +33,28 @@ struct DirectGateUp {
     const u32 first = begin + index_in_xcd() * waves + wave_index();
     for (u32 item = first; item < smaller(begin + share, items); item += kXcdWorkgroups * waves) {
       // A workgroup's waves find the same rows in L1, and an XCD finds a run's weights in L2.
-      compute(schedule.m_tile(item / kPanels), item % kPanels);
+      const MTile m_tile = schedule.m_tile(item / kPanels);
+      compute(m_tile, item % kPanels);
+      in.finish(m_tile, item / kPanels, item % kPanels);
     }
   }
 
  private:
   static constexpr u32 kChunks = kBlockChunks<kProblem>;
 
+  static WS_DEVICE u32 own_scales() {
+    return RowScales<kProblem.a_dtype>::position(lane_quarter());
+  }
+
   struct Stage {
     typename Mma::Panels panels;
     u32x4 chunks[kRowTiles][2][kChunks];
-    // A lane needs half of this. As halves, clang would widen or pair them right after their load,
+    // A lane may need only half. As halves, clang would widen or pair them right after their load,
     // and wait for it there.
     u32 scales[kRowTiles];
 
     WS_DEVICE Operand operand(int tile, int chunk) {
-      const u32 own = scales[tile] >> lane_quarter() % 2 * 16;
+      const u32 own = scales[tile] >> own_scales() % 4 * 8;
       return {chunks[tile][chunk / kChunks][chunk % kChunks], own};
     }
   };
@@ -62,23 +67,23 @@ struct DirectGateUp {
       tokens[tile] = token_of(tile * kTileRows + lane_row());
     }
     typename Mma::Accumulators bias, acc[kRowTiles] = {};
-    Mma::fetch_bias(in.w1, m_tile.expert, panel, bias);
+    in.fetch_bias(m_tile.expert, panel, bias);
 
     RowOffsets rows[kRowTiles];
     const auto fetch = [&](u32 k_tile) __attribute__((always_inline)) {
       const bool wanted = kKTiles % kTiling.depth == 0 || k_tile < kKTiles;
-      Stage stage{Mma::fetch(in.w1, m_tile.expert, panel, k_tile, wanted)};
+      Stage stage{Mma::fetch(in.weights, m_tile.expert, panel, k_tile, wanted)};
 #pragma unroll
       for (int tile = 0; tile < kRowTiles; ++tile) {
-        if (k_tile == 0) rows[tile] = in.locate(tokens[tile]);
+        if (k_tile == 0) rows[tile] = locate(in.rows, tokens[tile]);
         const RowOffsets row = wanted ? rows[tile] : RowOffsets{};
 #pragma unroll
         for (u32 i = 0; i < 2 * kChunks; ++i) {
           const u32 step = i / kChunks, chunk = i % kChunks;
           stage.chunks[tile][step][chunk] =
-              in.x.fetch(row, k_tile, 4 * step + lane_quarter(), chunk);
+              in.rows.fetch(row, k_tile, 4 * step + lane_quarter(), chunk);
         }
-        stage.scales[tile] = in.x.template fetch_scales<u32>(row, k_tile, lane_quarter() / 2 * 4);
+        stage.scales[tile] = in.rows.template fetch_scales<u32>(row, k_tile, own_scales() / 4 * 4);
       }
       return stage;
     };
