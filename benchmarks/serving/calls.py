@@ -11,8 +11,8 @@ import torch
 from codegen.arithmetic import round_up
 from codegen.families.mla.inputs import make_inputs as mla_inputs
 from codegen.families.moe.benchmark import compulsory_bytes
+from codegen.families.moe.inputs import layer, route
 from codegen.families.moe.inputs import make_inputs as moe_inputs
-from codegen.families.moe.inputs import route
 from codegen.model import MI355X, floor_us
 from codegen.targets import GFX950
 
@@ -89,8 +89,13 @@ def _moe(package: ModuleType, spec: Any, tokens: int, skewed: bool) -> Call:
     # It writes the weights of only those experts that it sees chosen.
     inputs = moe_inputs(spec, torch.full_like(ids, -1), weights) | {"topk_ids": ids}
     products = int((ids >= 0).sum()) * 3 * spec.hidden * spec.intermediate
-    run = partial(package.mxfp4_moe, **inputs)
-    return Call(run, compulsory_bytes(spec, ids), products, spec.a_dtype)
+    run = partial(layer(package, spec), **inputs)
+    return Call(
+        run,
+        compulsory_bytes(spec, ids),
+        products,
+        "fp8" if spec.operand_bits == 8 else spec.a_dtype,
+    )
 
 
 def _mla(package: ModuleType, spec: Any, batch: int, kv_len: int, skewed: bool) -> Call:

@@ -184,10 +184,11 @@ class GroupedDownArguments(NamedTuple):
 
 
 class CombineArguments(NamedTuple):
-    choices: torch.Tensor | None
+    routes: torch.Tensor | None
     products: torch.Tensor | None
     list: torch.Tensor | None
     out: torch.Tensor | None
+    rows: int
 
 
 class SortArguments(NamedTuple):

@@ -177,13 +177,13 @@ class Call:
         self, w2: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
         products = self.backend.scratch((self.choices, out.shape[1]), torch.float32)
-        common: dict[str, Any] = dict(list=self.down_lists, products=products)
-        h: dict[str, Any] = dict(h=self.h, h_scales=self.h_scales, rows=self.choices)
+        common: dict[str, Any] = dict(list=self.down_lists, products=products, rows=self.choices)
+        h: dict[str, Any] = dict(h=self.h, h_scales=self.h_scales)
         arguments = interface.GroupedDownArguments(
             **common, **h, w2=w2, w2_scales=scales, bias=bias
         )
         self._run_down((self.tier.down_workgroups, 1, 1), arguments)
-        sums = interface.CombineArguments(**common, choices=self.routes[self.choices :], out=out)
+        sums = interface.CombineArguments(**common, routes=self.routes, out=out)
         grid = (self.tokens * ceil_div(out.shape[1], interface.COMBINE_COLUMNS), 1, 1)
         self._run(f"combine_{self.tier_name}", grid, interface.COMBINE_COLUMNS // 4, 0, sums)
 

@@ -30,6 +30,8 @@ struct Format {
   }
 
   struct Writer {
+    static constexpr bool kFinishesWithBarrier = false;
+
     WS_DEVICE Writer(u8* values, u8* scales, u32 rows, u32*) : h(values, scales, rows) {}
 
     // Takes a row's bf16 octet at `octet_column()` of a panel, which is one block wide.

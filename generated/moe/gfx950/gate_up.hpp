@@ -17,6 +17,7 @@ struct GateUpOperands {
                        kProblem.gate_mode == GateMode::interleave>;
   using Accumulators = typename Mma::Accumulators;
   static constexpr u32 kPanels = kProblem.live_intermediate() / kPanelColumns;
+  static constexpr bool kFinishesWithBarrier = Format<kProblem>::Writer::kFinishesWithBarrier;
 
   Weights weights;
   Rows rows;

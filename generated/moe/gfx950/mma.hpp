@@ -20,12 +20,12 @@ struct PanelMma {
   static constexpr bool kShuffled = kProblem.layout == Layout::shuffled;
   static constexpr bool kFp8 = kProblem.w_dtype == Dtype::fp8_e4m3;
   using Format = moe::Format<kProblem>;
+  static constexpr auto kFormat = kFp8 ? matmul::Format::fp8 : matmul::Format::mxfp4;
 
-  struct Shape
-      : matmul::WaveShape<kLiveElems << kFp8, kColTiles, kKTileBlocks / matmul::kStepBlocks> {
-    static constexpr int kRowBlocks = kElems / kBlockElems<kProblem>;
+  struct Shape : matmul::WaveShape<kLiveElems, kColTiles, kFp8 ? 1 : 2, 1, 1, kFormat> {
+    static constexpr int kRowBlocks = kElems / quant::kBlockElems;
   };
-  using Scales = matmul::Scales<kProblem.layout, Shape::kRowBlocks>;
+  using Scales = matmul::Scales<kProblem.layout, Shape::kRowBlocks, kFormat, kFp8 ? 128 : 1>;
   // Weights stay out of L1, which the rows need. Plain ones cannot: two loads share each line.
   static constexpr Cache kCache = kShuffled ? Cache::kReadOnce : Cache::kKeep;
   using Reader = matmul::WeightReader<Shape, kProblem.layout, kCache, kPanels>;
@@ -41,19 +41,13 @@ struct PanelMma {
     constexpr u32 kMultiple = kShuffled ? quant::kScaleTileBlocks : 1;
     constexpr u64 kRowScales = ceil_div(Shape::kRowBlocks, kMultiple) * kMultiple;
     const u64 first_row = expert * kExpertRows;
+    const u64 first_scale =
+        kFp8 ? first_row / 128 * (kElems / 128 * sizeof(float)) : first_row * kRowScales;
     const u32 rows = wanted ? kExpertRows : 0;
-    const Scales scales(weights.scales + first_row * kRowScales, rows);
-    const u32 row = panel * kPanelColumns * (1 + kInterleaved);
-    constexpr u32 kStride = kInterleaved ? kPanelColumns : kColumns;
-    const u8* codes = weights.codes + first_row * (Shape::kRowBlocks * sizeof(u32x4));
-    Panels panels = Reader(codes, scales, rows, row, kStride).fetch(k_tile);
-    if constexpr (kFp8) {  // The reader's own loads of scales are then dead.
-      unrolled<kPanels>([&](int n) {
-        panels.scales[2 * n][0] = Format::template fetch_scale<kExpertRows, kElems>(
-            weights.scales, expert, row + n * kStride * !kInterleaved, k_tile, wanted);
-      });
-    }
-    return panels;
+    const Reader reader(
+        weights.codes + first_row * (kElems >> !kFp8), Scales(weights.scales + first_scale, rows),
+        rows, panel * kPanelColumns * (1 + kInterleaved), kInterleaved ? kPanelColumns : kColumns);
+    return reader.fetch(k_tile);
   }
 
   // The biases that go with a lane's accumulators. Zeros if there are none.

@@ -193,7 +193,8 @@ struct StagedGemm {
     typename Mma::Accumulators bias, acc[kRowTiles] = {};
     main_loop(m_tile, panel, acc);
     in.fetch_bias(m_tile.expert, panel, bias);
-    sync_workgroup();  // The producers may start on the next item.
+    // After this barrier the producers may start on the next item.
+    if (!Operands::kFinishesWithBarrier) sync_workgroup();
     for_row_tiles<kRowTiles>(
         m_tile.rows, [&](int tile) { in.write_tile(m_tile, panel, tile, acc[tile], bias); });
     in.finish(m_tile, index, panel);

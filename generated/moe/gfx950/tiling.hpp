@@ -8,8 +8,9 @@
 namespace ws::moe {
 
 // A K tile is one cache line of each row of weights. Of MXFP4 that is 256 elements: two K steps,
-// and one tile of shuffled scales. FP8 weights move as MXFP4 ones of twice the K would. For them, a
-// "block" in this folder is a chunk of 16 elements, and a "K step" half of the 128 in a K tile.
+// and one tile of shuffled scales. With FP8 weights, activations move as MXFP4 of twice the K
+// would. A "block" in this folder is then a chunk of 16 elements, and a "K step" half of the 128 in
+// a K tile.
 constexpr u32 kKTileBlocks = quant::kScaleTileBlocks;
 
 template <Problem kProblem>

@@ -22,22 +22,11 @@ template <Problem kProblem>
 struct Format<kProblem, Dtype::fp8_e4m3> {
   static constexpr int kMfmaChunks = 2, kPasses = 0;
 
-  // The scale of a panel in a K tile, for an expert of kRows x kElems. It lies within one block.
-  template <u32 kRows, u32 kElems>
-  static WS_DEVICE u32 fetch_scale(const u8* scales, u32 expert, u32 row, u32 k_tile, bool wanted) {
-    constexpr u32 kRowBytes = kElems / kStepElems * sizeof(float);
-    constexpr u32 kBytes = kRows / kStepElems * kRowBytes;
-    const Buffer own(scales + u64(expert) * kBytes, wanted ? kBytes : 0);
-    return own.load<u32>(0, row / kStepElems * kRowBytes + k_tile * sizeof(float));
-  }
-
   template <int kTile, int kChunk, class Panels>
   static WS_DEVICE f32x4 mfma(const Panels& panels, const Operand* rows, f32x4 acc) {
-    const f32x4 product = mfma_scale_f32_16x16x128_f8f6f4(
-        join(panels.codes[kTile][0], panels.codes[kTile][1]), kUnitScale,
-        join(rows[0].chunk, rows[1].chunk), kUnitScale, f32x4{});
-    const float scale =
-        bit_cast<float>(panels.scales[kTile & ~1][0]) * bit_cast<float>(rows->scales);
+    const u32x8 codes = join(rows[0].chunk, rows[1].chunk);
+    const f32x4 product = mfma_f32_16x16x128_fp8(panels.codes[kTile][0], codes, 0);
+    const float scale = bit_cast<float>(panels.scales[kTile][0]) * bit_cast<float>(rows->scales);
     unrolled<4>([&](int i) { acc[i] = multiply_add(product[i], scale, acc[i]); });
     return acc;
   }
@@ -49,6 +38,8 @@ struct Format<kProblem, Dtype::fp8_e4m3> {
     static constexpr u32 kGroupPanels = kStepElems / kPanelColumns;
 
    public:
+    static constexpr bool kFinishesWithBarrier = true;
+
     // `counters` is [M tile][group].
     WS_DEVICE Writer(u8* values, u8* scales, u32 rows, u32* counters)
         : h_(values, scales, rows),
@@ -64,6 +55,8 @@ struct Format<kProblem, Dtype::fp8_e4m3> {
       constexpr u32 kLanes = Fp8Rounding<kProblem>::kGroupLanes, kPassRows = kWaveLanes / kLanes;
       constexpr u32 kAtOnce = 8, kGroups = kProblem.intermediate / kStepElems;
       const u32 group = panel / kGroupPanels;
+      finish_stores();
+      sync_workgroup();  // Some of the four may be this workgroup's.
       if (!wave_arrives_last(counters_ + index * kGroups + group, kGroupPanels)) return;
 
       u32 lane = lane_index();

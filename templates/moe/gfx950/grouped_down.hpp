@@ -63,6 +63,7 @@ struct DownOperands {
                        kProblem.live_intermediate(), true>;
   using Accumulators = typename Mma::Accumulators;
   static constexpr u32 kPanels = ceil_div(kProblem.live_hidden(), 2 * kPanelColumns);
+  static constexpr bool kFinishesWithBarrier = false;
 
   Weights weights;
   SortedRows<kProblem> rows;

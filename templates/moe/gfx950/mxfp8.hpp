@@ -19,6 +19,8 @@ struct Format<kProblem, Dtype::mxfp8> {
   }
 
   struct Writer {
+    static constexpr bool kFinishesWithBarrier = false;
+
     WS_DEVICE Writer(u8* values, u8* scales, u32 rows, u32*) : h(values, scales, rows) {}
 
     // A panel is two of its K step's eight chunks. This places them as `mxfp8_chunk` finds them.

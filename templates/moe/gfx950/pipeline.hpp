@@ -5,6 +5,7 @@
 //   fetch_bias(expert, panel, bias)
 //   write_tile(m_tile, panel, tile, acc, bias)    the epilogue of one row tile
 //   finish(m_tile, index, panel)                  follows the last of those
+//   kFinishesWithBarrier                          whether that has one
 #pragma once
 
 #include "../../_device/loops.hpp"
