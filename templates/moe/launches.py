@@ -218,7 +218,7 @@ class Call:
         self.backend.run(Launch(source, symbol, grid, threads, lds_bytes, arguments, early))
 
     def _h_counters(self) -> torch.Tensor | None:
-        """One for each group of h in each M tile. Those of a sorting gate_up may be half as tall."""
+        """One for each group of h in each M tile. A sorting gate_up may halve the M tiles."""
         if not self.plan.shares_h_scales:
             return None
         m_tiles = self._most_m_tiles(self.choices, self.tier.gate_up_rows >> self.tier.sorts)

@@ -56,7 +56,7 @@ def _down_waves(spec: MoeSpec, rows: int, tokens: int) -> int:
 
 @dataclass(frozen=True)
 class Gfx950Tiling(Tiling):
-    """A windowed down projection always has two K tiles of weights in flight, whatever `depth` says."""
+    """A windowed projection has two K tiles of weights in flight, whatever `depth` says."""
 
     tokens: int  # The most in the tier; the last tier has no limit.
     windowed: bool  # Whether it is the down projection that sums in LDS.
