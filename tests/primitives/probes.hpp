@@ -90,6 +90,7 @@ PROBE(prefix_sum, prefix_sum(int(a % 1000) - 500))
 PROBE(ballot, ws::ballot(a & 1))
 PROBE(count_lanes, count_lanes(a & 1))
 PROBE(count_earlier_lanes, count_earlier_lanes(ws::ballot(a & 1)))
+PROBE(first_lane, u32x2{first_lane(a & 1), wave_max(a)})
 PROBE(shuffle, shuffle(a, b % kWaveLanes))
 PROBE(read_lane, read_lane(a, kWaveLanes - 3))
 

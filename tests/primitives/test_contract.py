@@ -222,6 +222,8 @@ def test_votes_and_shuffles(probe):
     probe.gives("ballot", over(bits << np.uint64(INDEX - first), lanes), dtype=np.uint64)
     probe.gives("count_lanes", over(bits, lanes))
     probe.gives("count_earlier_lanes", bits.reshape(-1, lanes).cumsum(1).flatten() - bits)
+    leaders, largest = bits.reshape(-1, lanes).argmax(1), A.reshape(-1, lanes).max(1)
+    probe.gives("first_lane", leaders.repeat(lanes), largest.repeat(lanes))
     probe.gives("shuffle", A[first + B % lanes])
     probe.gives("read_lane", A[first + lanes - 3])
     probe.gives("sync_wave", A[INDEX ^ (lanes - 1)])

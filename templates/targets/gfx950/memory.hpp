@@ -35,9 +35,9 @@ WS_DEVICE T load_invariant(const T* address) {
   return *(const __attribute__((address_space(4))) T*)address;
 }
 
-// Adds to a word of LDS, atomically among the workgroup's threads.
-WS_DEVICE void add_to_shared(u32& word, u32 value) {
-  __scoped_atomic_fetch_add(&word, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
+// Adds to a word of LDS, atomically among the workgroup's threads. Returns the old value.
+WS_DEVICE u32 add_to_shared(u32& word, u32 value) {
+  return __scoped_atomic_fetch_add(&word, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
 }
 
 // Sets bits in a word of LDS, likewise.

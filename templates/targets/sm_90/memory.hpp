@@ -55,7 +55,7 @@ WS_DEVICE T load_invariant(const T* address) {
   return __ldg(address);
 }
 
-WS_DEVICE void add_to_shared(u32& word, u32 value) { atomicAdd(&word, value); }
+WS_DEVICE u32 add_to_shared(u32& word, u32 value) { return atomicAdd(&word, value); }
 
 // Starts bringing a line into L2.
 WS_DEVICE void prefetch(const void* global) {
