@@ -37,7 +37,8 @@ def check(
 ) -> Iterator[Measurement]:
     """With every input, without each optional one, without them all, and with each flag turned."""
     manifest, arguments = spec.manifest, _arguments(spec, workload)
-    givers = {parameter.given_by for parameter in manifest.parameters.values()}
+    parameters = manifest.parameters.items()
+    givers = {one.given_by for name, one in parameters if vars(spec)[name] != one.default}
     present = _applicable(spec, arguments)
     optional = tuple(
         name
@@ -83,7 +84,8 @@ def _applicable(spec: CustomSpec, arguments: Mapping[str, Any]) -> dict[str, Any
     """`arguments`, with None for each input that this spec or this call has no place for."""
     manifest, kept = spec.manifest, dict(arguments)
     for name, parameter in manifest.parameters.items():
-        if parameter.given_by and vars(spec)[name] == parameter.default:
+        is_dtype = parameter.type_name == "str"  # Then a given input may show the default too.
+        if parameter.given_by and not is_dtype and vars(spec)[name] == parameter.default:
             kept[parameter.given_by] = None
     for name, tensor in manifest.inputs.items():
         if tensor.when and not tensor.when.value(vars(spec) | _options(manifest, kept)):
