@@ -7,6 +7,7 @@ from . import aiter_compat as aiter_compat
 from .gemm import bf16_gemm, fp8_gemm, mxfp4_gemm
 from .mla import mla_decode
 from .moe import fp8_moe, moe_sort, moe_sort_scales, mxfp4_moe
+from .moe_route import moe_route
 from .quant import fp8_group_quantize, fp8_quantize, mxfp4_quantize, shuffle_scales, shuffle_weight
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "fp8_moe",
     "fp8_quantize",
     "mla_decode",
+    "moe_route",
     "moe_sort",
     "moe_sort_scales",
     "mxfp4_gemm",

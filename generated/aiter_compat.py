@@ -31,6 +31,11 @@ from ._aiter.quant import per_1x32_f4_quant_hip as per_1x32_f4_quant_hip
 from ._aiter.quant import per_1x32_mx_quant_hip as per_1x32_mx_quant_hip
 from ._aiter.quant import per_group_quant_hip as per_group_quant_hip
 from ._aiter.quant import per_token_quant_hip as per_token_quant_hip
+from ._aiter.routing import biased_grouped_topk as biased_grouped_topk
+from ._aiter.routing import fused_topk as fused_topk
+from ._aiter.routing import grouped_topk as grouped_topk
+from ._aiter.routing import topk_gating as topk_gating
+from ._aiter.routing import topk_softmax as topk_softmax
 from ._runtime.checks import UnsupportedError as UnsupportedError
 from ._runtime.recording import Rehearsal
 
