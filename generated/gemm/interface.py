@@ -21,13 +21,13 @@ class LinearArguments(NamedTuple):
     a_scale: torch.Tensor | None
     b: torch.Tensor | None
     b_scale: torch.Tensor | None
-    out: torch.Tensor | None
     m: int
     a_stride: int
-    out_stride: int
     partition: int
     a_scale_row_stride: int
     a_scale_block_stride: int
+    out_stride: int
+    out: torch.Tensor | None
     b_scale_row_stride: int
     b_scale_block_stride: int
     bias: torch.Tensor | None

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from .._device.interface import BLOCK_ELEMS as BLOCK
-from .._device.mxfp4 import FLOAT_DTYPES, launch_mxfp4, row_bytes
+from .._device.interface import FP8_CHUNK_ELEMS, QUANTIZE_THREADS, QuantizeRowsArguments
+from .._device.mxfp4 import FLOAT_DTYPES, launch_mxfp4, row_bytes, shuffled_scales_shape
 from .._runtime import Backend, Launch, backend_for, checks
 from .._runtime.table import Kernel
 from .interface import COUNTER_STRIDE, COUNTER_THREADS, IN_ORDER, ONE_DOWN, LinearArguments
 from .kernels import KERNELS, Plan, Tiling
-from .operands import MOST_SCALE_BYTES, Operand, check_results
+from .operands import GROUP, MOST_SCALE_BYTES, Operand, check_results
 
 _MOST_BANDS = 2**16 - 1
 _MOST_DOWN = 2**20  # Leaves room in `partition` for those that fill the last round.
@@ -53,7 +54,7 @@ def multiply(
     if tiling.splits > 1 and not kernel.plan.clusters:
         partials, counters = _split_k_workspace(backend, tiling, down, n)
     if _quantizes(kernel) and not tiling.fused:
-        a = _quantized(backend, kernel, a.data)
+        a = quantized(backend, kernel, a.data)
     arguments = LinearArguments(
         a=a.data,
         a_scale=a.scales,
@@ -83,8 +84,24 @@ def _quantizes(kernel: Kernel[Plan]) -> bool:
     return are_floats == (True, False) and spec["quantize_to"] != "none"
 
 
-def _quantized(backend: Backend, kernel: Kernel[Plan], a: torch.Tensor) -> Operand:
-    return Operand(*launch_mxfp4(backend, kernel.source, f"{kernel.name}_quantize", a, "shuffled"))
+def quantized(backend: Backend, kernel: Kernel[Plan], a: torch.Tensor) -> Operand:
+    """By the kernel's own quantiser. MX scales are shuffled, and others transposed."""
+    spec, symbol, (m, k) = kernel.spec, f"{kernel.name}_quantize", a.shape
+    if spec["b_dtype"] == "mxfp4" and spec["quantize_to"] == "mxfp4":
+        return Operand(*launch_mxfp4(backend, kernel.source, symbol, a, "shuffled"))
+    codes, strides = backend.output((m, k), torch.uint8), (0, 0)
+    if spec["b_dtype"] == "mxfp4":
+        scales = backend.output(shuffled_scales_shape(m, k // BLOCK), torch.uint8)
+    else:
+        dtype = torch.float32 if spec["scale_dtype"] == "fp32" else torch.uint8
+        scales = backend.output((k // GROUP, m), dtype)
+        strides = dtype.itemsize, dtype.itemsize * m
+    arguments = QuantizeRowsArguments(
+        x=a, x_stride=row_bytes("a", a), rows=m, blocks=k // BLOCK, codes=codes, scales=scales
+    )
+    grid = -(-m * k // (FP8_CHUNK_ELEMS * QUANTIZE_THREADS)), 1, 1
+    backend.run(Launch(kernel.source, symbol, grid, QUANTIZE_THREADS, 0, arguments))
+    return Operand(codes, scales, strides)
 
 
 def _choose(

@@ -47,7 +47,6 @@ WS_DEVICE void linear(const Operand& a, const Operand& b, u32 m, u32 partition, 
   constexpr bool kReadOnce = kTiling.band == 1 && kProblem.layout == Layout::shuffled;
   using Weights = WeightReader<S, kProblem.layout, kReadOnce ? Cache::kReadOnce : Cache::kKeep, 1>;
   auto& stages = shared_memory<Stages<S>>();
-  auto& exchange = shared_memory<typename Totals<S>::Exchange>();
 
   const auto tile =
       find_output_tile<kProblem.n, kTiling, SplitK<S>::kSplitsAreNeighbours>(partition);
@@ -73,7 +72,7 @@ WS_DEVICE void linear(const Operand& a, const Operand& b, u32 m, u32 partition, 
   bias.start(accumulators);
   main_loop.run(accumulators, stages);
 
-  Totals<S> totals(accumulators, exchange, rows);
+  Totals<S> totals(accumulators, stages.exchange, rows);
   if constexpr (S::kSplits > 1) {
     if (!split_k.reduce(totals)) return;
   }

@@ -58,7 +58,7 @@ struct ElasticTile {
 
   u32 band_top = kBand * smaller(number / (kBand * kWidth), larger(all_down / kBand, 1u) - 1);
   u32 band = all_down - band_top < 2 * kBand ? all_down - band_top : kBand;
-  u32 column = (number - band_top * kWidth) / band;
+  u32 column = over_band<2 * kBand * kWidth + kXcds>(number - band_top * kWidth);
   u32 in_column = number - band_top * kWidth - column * band;
 
   u32 down = all_down - 1 - band_top - in_column;  // The last may be the tallest, so it goes first.
@@ -69,6 +69,12 @@ struct ElasticTile {
   WS_DEVICE bool is_padding() const { return column >= kWidth; }
   WS_DEVICE u32 rows(u32 left) const { return down + 1 < all_down ? height : left; }
 
+  // For a number under kEnd. Floats take a third of the instructions, and are exact for small ones.
+  template <u32 kEnd>
+  WS_DEVICE u32 over_band(u32 small) const {
+    return kEnd > 1 << 20 ? small / band : uniform(int((small + 0.5f) * fast_reciprocal(band)));
+  }
+
   // A function from an index to the K tile to take then. Staggered, K goes in windows of `stagger`
   // K tiles, so that L2 need hold only a few. The lanes work out 64 places at once, and a longer K
   // repeats their order while it fits.
@@ -76,7 +82,7 @@ struct ElasticTile {
   WS_DEVICE auto k_order() const {
     constexpr int kSpan = smaller(kKTiles, kWaveLanes);
     constexpr int kWindow = larger(smaller(kTiling.stagger, kSpan), 1);
-    u32 order = lane_index(), start = in_column * kWindow / band;
+    u32 order = lane_index(), start = over_band<2 * kBand * kWindow>(in_column * kWindow);
     if constexpr (kWindow == kSpan) {
       order = (order + start + column * ceil_div(kSpan, ceil_div(kWidth, kXcds))) % kSpan;
     } else {

@@ -117,7 +117,7 @@ def fp8_gemm(
             the rule "reciprocal" beside float32 scales, and "pow2" beside E8M0 ones. Rows may be
             strided.
         b: float8_e4m3fn [N, K], contiguous, with K a multiple of 128.
-        b_scale: [ceil(N / 128), K / 128] with any strides, float32 or E8M0. It is never shuffled.
+        b_scale: [ceil(N / 128), K / 128], contiguous, float32 or E8M0. It is never shuffled.
         layout: "plain", or "shuffled" if `b` comes from `shuffle_weight`.
         a_scale: for an FP8 `a`, [M, K / 128] of the same kind as `b_scale`. It may have any
             strides; for many rows a transposed view is the faster.
@@ -135,6 +135,7 @@ def fp8_gemm(
         checks.check_dtype("b_scale", b_scale, torch.float32, *checks.E8M0_DTYPES).itemsize == 1
     )
     weights = with_plain_scales("b_scale", b, b_scale, -(-n // GROUP), k // GROUP)
+    checks.check_contiguous("b_scale", b_scale)
     if a.dtype == _FP8:
         alike = checks.E8M0_DTYPES if is_e8m0 else (torch.float32,)
         a_scale = checks.check_dtype("a_scale", a_scale, *alike)

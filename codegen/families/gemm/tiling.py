@@ -218,7 +218,7 @@ def in_order_if_invariant(spec: GemmSpec, hints: TilingHints) -> TilingHints:
 def fusings_for(spec: GemmSpec, m: int) -> list[bool]:
     if not spec.quantizes:
         return [False]
-    return [True] if m <= _ONE_LAUNCH_M or spec.a_format is not MXFP4 else [False, True]
+    return [True] if m <= _ONE_LAUNCH_M else [False, True]
 
 
 def fewest_steps(spec: GemmSpec, slices: int) -> int:

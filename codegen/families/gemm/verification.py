@@ -3,7 +3,6 @@
 import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -12,9 +11,10 @@ from ...family import Kernel
 from ...harness.accuracy import Measurement, relative_l2, wrong_bytes
 from ...harness.guard import writable
 from ..quant.inputs import DTYPES, make_values
-from ..quant.reference import mxfp4_quantize_reference, shuffle_scales_reference
+from ..quant.reference import shuffle_scales_reference
 from . import table
-from .inputs import make_case
+from .formats import MXFP8
+from .inputs import make_case, quantized
 from .spec import GemmSpec, GemmWorkload
 
 L2_LIMIT = 3e-3
@@ -48,9 +48,7 @@ def covering_workloads(kernel: Kernel, like: Sequence[GemmWorkload] = ()) -> lis
     if kernel.spec.mixes_layouts:
         few = least[: len(table.Plan.ranges(plain_a_scale=True))]
         return [*least, *(PlainScaleWorkload(m=each.m) for each in few)]
-    return least + [QuantizerWorkload(m=33)] * (
-        kernel.spec.quantizes and kernel.spec.product == "mxfp4"
-    )
+    return least + [QuantizerWorkload(m=33)] * kernel.spec.quantizes
 
 
 def check(
@@ -77,9 +75,12 @@ def _check_quantizer(
     package: ModuleType, spec: GemmSpec, m: int, device: torch.device
 ) -> Measurement:
     x, backend = make_values(m, spec.k, dtype=spec.a_dtype), package._runtime.backend_for(device)
-    source = Path(package.__path__[0], "gemm", backend.target, f"{spec.name}.hip")
-    launch = package._device.mxfp4.launch_mxfp4
-    actual = launch(backend, source, f"{spec.name}_quantize", x.to(device), "shuffled")
-    codes, scales = mxfp4_quantize_reference(x, spec.scale_rule, spec.ties)
-    expected = (codes, shuffle_scales_reference(scales))
-    return Measurement("wrong bytes", wrong_bytes(actual, expected), 0)
+    launches = package.gemm.launches
+    kernel = launches.KERNELS.find(backend.target, vars(spec))
+    actual_codes, actual_scales, _ = launches.quantized(backend, kernel, x.to(device))
+    codes, scales = quantized(spec, x)
+    if spec.a_format is MXFP8:  # Its padding is not written.
+        actual_scales = actual_scales.cpu() * shuffle_scales_reference(torch.ones_like(scales))
+    scales = shuffle_scales_reference(scales) if spec.a_format.is_mx else scales.T.contiguous()
+    errors = wrong_bytes((actual_codes, actual_scales), (codes, scales))
+    return Measurement("wrong bytes", errors, 0)

@@ -16,10 +16,14 @@ struct Scales {
   // Whether each dword holds four real scales: those of two tiles in two K steps.
   static constexpr bool kQuads = kLayout == Layout::shuffled && kBlocks % 8 == 0;
 
-  // The strides, in bytes, are those of the plain layout.
-  WS_DEVICE Scales(const u8* data, u32 rows, u32 row_stride = kBlocks / kSpan * kBytes,
+  static constexpr u32 kDenseStride = kBlocks / kSpan * kBytes;
+
+  // The strides, in bytes, are those of the plain layout. Scales that rows share are always dense.
+  WS_DEVICE Scales(const u8* data, u32 rows, u32 row_stride = kDenseStride,
                    u32 block_stride = kBytes)
-      : row_stride(row_stride), block_stride(block_stride), buffer(data, bytes(rows)) {}
+      : row_stride(kRows > 1 ? kDenseStride : row_stride),
+        block_stride(kRows > 1 ? kBytes : block_stride),
+        buffer(data, bytes(rows)) {}
 
   WS_DEVICE u32 offset(u32 row, u32 block) const {
     return kLayout == Layout::shuffled ? quant::shuffled_scale_offset(row, block, kBlocks)
@@ -30,9 +34,10 @@ struct Scales {
   template <bool kFour>
   WS_DEVICE u32 load(u32 start, u32 blocks) const {
     // The bounds check ignores `step`. In a transposed view a row past the last is out of range
-    // only with its block's offset, so the plain layout adds that to `start`.
-    const u32 step = kLayout == Layout::shuffled ? offset(0, blocks) : 0;
-    if (kLayout == Layout::plain) start += offset(0, blocks);
+    // only with its block's offset, so plain MX scales add that to `start`.
+    constexpr bool kAdds = kLayout == Layout::plain && kIsMx<kFormat>;
+    const u32 step = kAdds ? 0 : offset(0, blocks);
+    if (kAdds) start += offset(0, blocks);
     return kFour || kBytes == 4 ? buffer.load<u32>(start, step) : buffer.load<u8>(start, step);
   }
 

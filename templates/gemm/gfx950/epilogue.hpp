@@ -45,9 +45,7 @@ class SplitK {
 
  public:
   static constexpr bool kSplitsAreNeighbours = false;  // An XCD's workgroups share activations.
-  // Of the whole kernel. With one slice the exchange is never used, and takes none.
-  static constexpr int kLdsBytes =
-      sizeof(Stages<S>) + (S::kSlices > 1) * sizeof(typename Totals<S>::Exchange);
+  static constexpr int kLdsBytes = sizeof(Stages<S>);  // Of the whole kernel.
 
   WS_DEVICE SplitK(const Workspace& workspace, u64 tile, u32 split, u32 rows)
       : partials_(workspace.partials + tile * kBytes, kBytes),

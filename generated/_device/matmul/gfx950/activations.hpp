@@ -109,6 +109,7 @@ class CopyingReader {
   WS_DEVICE CopyingReader(const Operand& a, u32 first_row, u32 rows)
       : codes_(a.data + u64(first_row) * a.stride, kOutOfBounds),
         scales_(a.scales, first_row + rows, a.scale_row_stride, a.scale_block_stride) {
+    if (!kQuads) scales_.buffer = Buffer(a.scales, kOutOfBounds);  // Each offset is checked here.
 #pragma unroll
     for (int pass = 0; pass < Chunks::kPasses; ++pass) {
       const u32 row = Chunks::row(pass);

@@ -52,7 +52,8 @@ struct Stage {
   // This wave's slice of one row tile. With fewer than 16 rows, lanes repeat them.
   WS_DEVICE void read(int tile, Fetched& fetched) const {
     const u32 own_row = lane_row() % S::kRows;
-    const u32 first_block = S::slice() * S::kSteps * kStepBlocks;
+    // Unlike S::slice(), this can be hoisted out of the loop.
+    const u32 first_block = thread_index() / kWaveLanes % S::kSlices * S::kSteps * kStepBlocks;
     const u32x4* own_codes =
         codes + (own_row * kPitch + (first_block * Fetched::kChunks + lane_block()));
     const u8* own_scales = scales + scale_offset(own_row, first_block + lane_block());

@@ -6,8 +6,8 @@
 namespace ws::gemm::WS_NAME {
 
 WS_KERNEL(kM4.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(m4_plain)(
-    const u8* a, const u8* a_scale, const u8* b, const u8* b_scale, u8* out, u32 m, u32 a_stride,
-    u32 out_stride, u32 partition, u32 a_scale_row_stride, u32 a_scale_block_stride,
+    const u8* a, const u8* a_scale, const u8* b, const u8* b_scale, u32 m, u32 a_stride,
+    u32 partition, u32 a_scale_row_stride, u32 a_scale_block_stride, u32 out_stride, u8* out,
     u32 b_scale_row_stride, u32 b_scale_block_stride, const u8* bias, u8* partials, u32* counters) {
   linear<kProblem, kM4, Layout::plain>(
       {a, a_stride, a_scale, a_scale_row_stride, a_scale_block_stride},
@@ -17,8 +17,8 @@ WS_KERNEL(kM4.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(m4_plain)(
 }
 
 WS_KERNEL(kM16.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(m16_plain)(
-    const u8* a, const u8* a_scale, const u8* b, const u8* b_scale, u8* out, u32 m, u32 a_stride,
-    u32 out_stride, u32 partition, u32 a_scale_row_stride, u32 a_scale_block_stride,
+    const u8* a, const u8* a_scale, const u8* b, const u8* b_scale, u32 m, u32 a_stride,
+    u32 partition, u32 a_scale_row_stride, u32 a_scale_block_stride, u32 out_stride, u8* out,
     u32 b_scale_row_stride, u32 b_scale_block_stride, const u8* bias, u8* partials, u32* counters) {
   linear<kProblem, kM16, Layout::plain>(
       {a, a_stride, a_scale, a_scale_row_stride, a_scale_block_stride},
@@ -28,8 +28,8 @@ WS_KERNEL(kM16.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(m16_plain)(
 }
 
 WS_KERNEL(kM32.threads()) WS_VGPR_ACCUMULATORS WS_ENTRY(m32_plain)(
-    const u8* a, const u8* a_scale, const u8* b, const u8* b_scale, u8* out, u32 m, u32 a_stride,
-    u32 out_stride, u32 partition, u32 a_scale_row_stride, u32 a_scale_block_stride,
+    const u8* a, const u8* a_scale, const u8* b, const u8* b_scale, u32 m, u32 a_stride,
+    u32 partition, u32 a_scale_row_stride, u32 a_scale_block_stride, u32 out_stride, u8* out,
     u32 b_scale_row_stride, u32 b_scale_block_stride, const u8* bias, u8* partials, u32* counters) {
   linear<kProblem, kM32, Layout::plain>(
       {a, a_stride, a_scale, a_scale_row_stride, a_scale_block_stride},

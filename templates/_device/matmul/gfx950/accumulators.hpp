@@ -61,7 +61,7 @@ struct Totals {
   using Accumulators = matmul::Accumulators<S>;
   static constexpr int kTiles = S::kRowTiles * S::kColTiles;
   static constexpr int kPasses = ceil_div(kTiles, S::kSlices);
-  using Exchange = f32x4[S::kSlices > 1 ? S::kWaves * kTiles * kWaveLanes : 1];
+  using Exchange = f32x4[S::kSlices > 1 ? S::kWaves * kTiles * kWaveLanes : 0];
 
   f32x4 values[kPasses];
 

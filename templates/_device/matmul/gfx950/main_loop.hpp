@@ -19,6 +19,7 @@ namespace ws::matmul {
 template <class S>
 struct Stages {
   Stage<S> buffers[S::kKTiles > 1 ? 2 : 1];
+  typename Totals<S>::Exchange exchange;  // Last, since an LDS instruction's offset has 16 bits.
 
   WS_DEVICE Stage<S>& operator[](u32 index) { return buffers[index]; }
 };

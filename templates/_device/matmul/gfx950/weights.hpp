@@ -98,7 +98,7 @@ class WeightReader {
 
   // One of `parts` about equal parts of a K tile. The numbers must fold to constants.
   WS_DEVICE void fetch_part(u32 k_tile, int part, int parts, Fetched& fetched) const {
-    const u32 first_block = k_tile * S::kKTileBlocks + S::slice() * S::kSteps * kStepBlocks;
+    const u32 first_block = k_tile * S::kKTileBlocks + slice_ * S::kSteps * kStepBlocks;
 #pragma unroll
     for (int tile = 0; tile < S::kColTiles; ++tile) {
       const u32 row = first_row_ + tile / kRunTiles * run_stride_ + tile % kRunTiles * kTileRows;
@@ -123,7 +123,7 @@ class WeightReader {
     }
   }
 
-  // In `parts` parts that keep their order, or the compiler would issue all the scales' loads last.
+  // In parts that keep their order, or the compiler would issue all the scales' loads last.
   WS_DEVICE void fetch_in_order(u32 k_tile, Fetched& fetched,
                                 int parts = S::kColTiles * S::kSteps) const {
 #pragma unroll
@@ -142,6 +142,7 @@ class WeightReader {
   MatrixScales scales_;
   u32 first_row_;
   u32 run_stride_;
+  u32 slice_ = S::slice();
 };
 
 }  // namespace ws::matmul
