@@ -4,25 +4,35 @@
 
 from . import _runtime as _runtime
 from . import aiter_compat as aiter_compat
+from .batched_gemm import batched_gemm
 from .gemm import bf16_gemm, fp8_gemm, mxfp4_gemm
 from .mla import mla_decode
+from .mla_absorb_cache import mla_absorb_cache
+from .mla_rope_cache import mla_rope_cache
+from .mla_write_cache import mla_write_cache
 from .moe import fp8_moe, moe_sort, moe_sort_scales, mxfp4_moe
 from .moe_route import moe_route
 from .quant import fp8_group_quantize, fp8_quantize, mxfp4_quantize, shuffle_scales, shuffle_weight
+from .rms_norm import rms_norm
 
 __all__ = [
+    "batched_gemm",
     "bf16_gemm",
     "fp8_gemm",
     "fp8_group_quantize",
     "fp8_moe",
     "fp8_quantize",
+    "mla_absorb_cache",
     "mla_decode",
+    "mla_rope_cache",
+    "mla_write_cache",
     "moe_route",
     "moe_sort",
     "moe_sort_scales",
     "mxfp4_gemm",
     "mxfp4_moe",
     "mxfp4_quantize",
+    "rms_norm",
     "shuffle_scales",
     "shuffle_weight",
 ]

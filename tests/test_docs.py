@@ -67,6 +67,15 @@ def moe_names(generate_package):
     return vars(package) | moe_inputs(spec, *route(spec, 3)) | {"generated": package}
 
 
+def layer_names(generate_package):
+    shapes = {"x": [3, 7168], "residual": [3, 7168], "weight": [7168], "q_c": [3, 1536]}
+    shapes |= {"q_weight": [1536], "kv_c": [3, 512], "kv_weight": [512], "k_pe": [3, 64]}
+    shapes |= {"q_nope": [3, 2, 128], "q_pe": [3, 2, 64], "w_k": [2, 512, 128], "kv": [4, 1, 576]}
+    shapes |= {"cos": [3, 32], "sin": [3, 32]}
+    names = {name: torch.randn(shape).bfloat16() for name, shape in shapes.items()}
+    return names | {"slots": torch.arange(3), "positions": torch.arange(3)}
+
+
 def readme_names(generate_package):
     return {"generated": generate_package(*blocks(PAGES[0], "toml"))}
 
@@ -75,6 +84,7 @@ def readme_names(generate_package):
 NAMES = {
     "README": readme_names,
     "gemm": gemm_names,
+    "layer": layer_names,
     "mla": mla_names,
     "model": mla_names,
     "moe": moe_names,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..runtime.limits import FUNCTIONS
 from ..schema import Invalid
 
-_LONGEST = 200
+_LONGEST = 300
 _ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 

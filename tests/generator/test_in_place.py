@@ -292,6 +292,8 @@ def test_outputs_may_stand_beside_optional_mutable_inputs(project):
 def test_a_built_in_manifest_loads_as_a_users_does_and_is_shadowed(project, folder, monkeypatch):
     as_users = project.generate()
     ours = shutil.copytree(folder.parent, project.root / "built_in")
+    for manifest in loader.TEMPLATES.glob("*/family.toml"):
+        shutil.copytree(manifest.parent, ours / manifest.parent.name)
     monkeypatch.setattr(loader, "TEMPLATES", ours)
     assert "rope_cache" in discover_families()
     edit(folder / "family.toml", "Rotates", "Turns")

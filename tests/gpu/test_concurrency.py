@@ -6,16 +6,16 @@ import pytest
 import torch
 
 import generated
-from codegen.family import discover_families
 from codegen.specs.loader import load_specs
 from codegen.specs.selection import select
 
 pytestmark = pytest.mark.gpu
+SPECS = Path(__file__).parents[2] / "specs"
 
 
-@pytest.fixture(params=discover_families())
+@pytest.fixture(params=sorted(path.parent.name for path in SPECS.glob("*/demo.toml")))
 def calls(request, gpu):
-    catalog = load_specs(Path(__file__).parents[2] / "specs")
+    catalog = load_specs(SPECS)
     return [
         kernel.family.benchmark().prepare(generated, kernel.spec, workload, gpu.device).call
         for kernel, workloads in select(catalog, f"{request.param}/demo", gpu.target)
