@@ -3,8 +3,10 @@
     python -m benchmarks.serving [WORD]... [--plot docs/serving.svg]
     python -m benchmarks.serving moe kimi --tokens 64,16384 --skewed
     python -m benchmarks.serving gemm n=7168 --cliffs --activations bf16
+    python -m benchmarks.serving gemm x-fp8 --aiter ~/aiter
 
-The table is serving_grid.csv, in the folder that WAVESMITH_TEST_DATA names. Results are cached by
+The table is serving_grid.csv, in the folder that WAVESMITH_TEST_DATA names. `--aiter` adds rows
+for FP8 and bf16 weights, with the times in that checkout's tuning tables. Results are cached by
 the kernel's code, the compiler and the model, so a run resumes where another stopped.
 """
 
@@ -24,11 +26,13 @@ from . import grid
 from .calls import is_covered
 from .grid import Row
 from .modelling import Modeller, Result, modeller
+from .tuning_tables import read_tables
 
 _LEGEND = """\
 Our times are modelled for an MI355X from cold caches, not measured; aiter's are published. All are
 in us. The floor is one launch, then memory or the matrix cores at their peak, whichever binds.
 """
+_MOST_DECODE_TOKENS = 256
 _CLIFF_TOKENS = [2**power for power in range(13)]
 
 
@@ -58,10 +62,15 @@ def compare(rows: Sequence[Row], **how: bool) -> dict[Row, float]:
             ratios[row] = result.microseconds / row.aiter_us
             theirs = f"{row.aiter_us:.2f}", f"{ratios[row]:.2f}"
         table.row(row.shape, row.tokens, f"{result.microseconds:.2f}", *theirs, *_cells(result))
-    for family in dict.fromkeys(row.shape.family for row in ratios):
-        own = [ratio for row, ratio in ratios.items() if row.shape.family == family]
+    groups: dict[str, list[float]] = {}
+    for row, ratio in ratios.items():
+        kind = f"{row.shape.family} {row.shape.formats}"
+        part = "up to" if row.tokens <= _MOST_DECODE_TOKENS else "beyond"
+        for name in (kind, f"{kind}, {part} {_MOST_DECODE_TOKENS} tokens"):
+            groups.setdefault(name, []).append(ratio)
+    for name, own in sorted(groups.items()):
         print(
-            f"{family}: {len(own)} rows, {statistics.geometric_mean(own):.3f} of aiter's time in "
+            f"{name}: {len(own)} rows, {statistics.geometric_mean(own):.3f} of aiter's time in "
             f"the geometric mean, {min(own):.2f} to {max(own):.2f}"
         )
     return ratios
@@ -105,6 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("words", nargs="*", metavar="WORD", help="only shapes whose text has all of these")
     add("--grid", type=Path, default=table, metavar="CSV", help="another table")
+    add("--aiter", type=Path, metavar="DIR", help="a checkout of aiter, for FP8 and bf16 weights")
     add("--tokens", type=_counts, metavar="N,N", help="in place of the table's counts")
     add("--activations", metavar="FORMAT", help="in place of the table's format")
     add("--skewed", action="store_true", help="MoE's routing by Zipf's law; MLA's lengths ragged")
@@ -119,7 +129,8 @@ def _parser() -> argparse.ArgumentParser:
 def _run(options: argparse.Namespace) -> None:
     if not options.grid.is_file():
         raise UserError(f"there is no {options.grid}; set WAVESMITH_TEST_DATA to its folder")
-    rows = grid.matching(grid.read_grid(options.grid), options.words)
+    rows = grid.read_grid(options.grid) + (read_tables(options.aiter) if options.aiter else [])
+    rows = grid.matching(rows, options.words)
     if not rows:
         raise UserError(f"no row of {options.grid} matches {' '.join(options.words)!r}")
     if options.activations:

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from codegen.arithmetic import round_up
+from codegen.families.gemm.benchmark import compulsory_bytes as gemm_bytes
+from codegen.families.gemm.inputs import empty_arguments
 from codegen.families.mla.inputs import make_inputs as mla_inputs
 from codegen.families.moe.benchmark import compulsory_bytes
 from codegen.families.moe.inputs import layer, route
@@ -18,7 +19,24 @@ from codegen.targets import GFX950
 
 from .grid import Shape
 
-_FORMATS = {"gemm": ("mxfp4", "bf16"), "moe": ("mxfp4", "bf16"), "mla": ("fp8", "bf16")}
+# A spec's keys, by the formats of activations and weights. Beside MXFP4 weights, "fp8" is MXFP8.
+_FP8 = "fp8_e4m3"
+_FORMATS: dict[str, dict[tuple[str, str], dict[str, str]]] = {
+    "gemm": {
+        ("mxfp4", "mxfp4"): {"a_dtype": "mxfp4"},
+        ("bf16", "mxfp4"): {"a_dtype": "bf16"},
+        ("fp8", "mxfp4"): {"a_dtype": "mxfp8"},
+        ("fp8", "fp8"): {"a_dtype": _FP8, "b_dtype": _FP8},
+        ("bf16", "fp8"): {"a_dtype": "bf16", "b_dtype": _FP8},
+        ("bf16", "bf16"): {"a_dtype": "bf16", "b_dtype": "bf16", "layout": "plain"},
+    },
+    "moe": {
+        ("mxfp4", "mxfp4"): {"a_dtype": "mxfp4"},
+        ("bf16", "mxfp4"): {"a_dtype": "bf16"},
+        ("fp8", "mxfp4"): {"a_dtype": "mxfp8"},
+        ("fp8", "fp8"): {"a_dtype": _FP8, "w_dtype": _FP8, "scale_rule": "reciprocal"},
+    },
+}
 _PRODUCTS_PER_CYCLE = {"mxfp4": 2048, "fp8": 1024, "bf16": 512}  # Of one SIMD's matrix core.
 
 
@@ -38,7 +56,9 @@ class Call:
 
 
 def is_covered(shape: Shape) -> bool:
-    return shape.activations in _FORMATS[shape.family]
+    if shape.family == "mla":
+        return shape.activations in ("fp8", "bf16")
+    return (shape.activations, shape.weights) in _FORMATS[shape.family]
 
 
 def spec_keys(shape: Shape) -> dict[str, Any]:
@@ -46,12 +66,12 @@ def spec_keys(shape: Shape) -> dict[str, Any]:
     if shape.family == "mla":
         dtype = "fp8_e4m3" if shape.activations == "fp8" else "bf16"
         return {"heads": sizes["heads"], "q_dtype": dtype, "kv_dtype": dtype}
-    keys = sizes | {"layout": "shuffled", "a_dtype": shape.activations}
+    keys = sizes | {"layout": "shuffled"}
     if shape.family == "moe":
         keys |= {"scale_rule": "rceil", "ties": "even"}
         if shape.model.startswith("gptoss"):
             keys |= {"activation": "swiglu_clamped", "bias": True}
-    return keys
+    return keys | _FORMATS[shape.family][shape.activations, shape.weights]
 
 
 def prepare(package: ModuleType, spec: Any, shape: Shape, tokens: int, skewed: bool) -> Call:
@@ -63,18 +83,9 @@ def prepare(package: ModuleType, spec: Any, shape: Shape, tokens: int, skewed: b
 
 
 def _gemm(package: ModuleType, spec: Any, m: int) -> Call:
-    n, k = spec.n, spec.k
-
-    def mxfp4(rows: int) -> tuple[torch.Tensor, torch.Tensor]:
-        shapes = (rows, k // 2), (round_up(rows, 256), round_up(k // 32, 8))
-        codes, scales = (torch.empty(shape, dtype=torch.uint8) for shape in shapes)
-        return codes, scales
-
-    a, a_scale = (torch.empty(m, k, dtype=torch.bfloat16), None) if spec.quantizes else mxfp4(m)
-    run = partial(package.mxfp4_gemm, a, *mxfp4(n), layout="shuffled", a_scale=a_scale)
-    row_bytes = k // 2 + k // 32
-    a_bytes = m * (2 * k if spec.quantizes else row_bytes)
-    return Call(run, a_bytes + n * row_bytes + 2 * m * n, m * n * k, "mxfp4")
+    run = partial(getattr(package, spec.function), **empty_arguments(spec, m))
+    operands = {4: "mxfp4", 8: "fp8", 16: "bf16"}[spec.a_format.bits]
+    return Call(run, gemm_bytes(spec, m), m * spec.n * spec.k, operands)
 
 
 def _moe(package: ModuleType, spec: Any, tokens: int, skewed: bool) -> Call:

@@ -21,10 +21,15 @@ class Shape:
     model: str
     sizes: tuple[tuple[str, int], ...]
     activations: str
+    weights: str = "mxfp4"
 
     def __str__(self) -> str:
         sizes = " ".join(f"{name}={size}" for name, size in self.sizes)
-        return f"{self.family} {self.model} {sizes} {self.activations}"
+        return f"{self.family} {self.model} {sizes} {self.formats}"
+
+    @property
+    def formats(self) -> str:
+        return self.activations + f"-x-{self.weights}" * (self.weights != "mxfp4")
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,9 @@ def _row(cells: Mapping[str, str]) -> Row:
     if family not in _SIZES:
         raise ValueError(f"there is no family {family!r}; choose from {', '.join(_SIZES)}")
     sizes = tuple((name, _count(cells, name)) for name in _SIZES[family])
-    shape = Shape(family, cells["model"], sizes, cells["activations"])
+    shape = Shape(
+        family, cells["model"], sizes, cells["activations"], cells.get("weights") or "mxfp4"
+    )
     aiter_us = float(cells["aiter_us"]) if cells.get("aiter_us") else None
     return Row(shape, _count(cells, "tokens"), aiter_us)
 

@@ -28,6 +28,7 @@ from codegen.specs.loader import Catalog, load_specs
 from . import calls
 from .grid import Shape
 
+_SHARED = ("_device", "targets")
 _LARGEST_WHOLE = 1 << 35  # Beyond this many multiply-adds a GEMM may be sampled, as aiter's are.
 
 
@@ -44,7 +45,7 @@ class Modeller:
     catalog: Catalog  # Of the one kernel.
     package: ModuleType
     shape: Shape
-    digest: str  # Of the generated files.
+    digest: str  # Of the generated files that decide its launches.
 
     def result(self, tokens: int, *, skewed: bool = False, sampled: bool = False) -> Result:
         """From the cache, if the same code has been modelled by the same model."""
@@ -83,7 +84,8 @@ def modeller(shape: Shape) -> Iterator[Modeller]:
         catalog = load_specs(specs)
         files = render(catalog)
         apply_changes(out, pending_changes(out, files))
-        digest = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
+        own = [item for item in files.items() if item[0].parts[0] in (shape.family, *_SHARED)]
+        digest = hashlib.sha256(repr(own).encode()).hexdigest()
         yield Modeller(catalog, import_package(out), shape, digest)
 
 
@@ -105,8 +107,9 @@ class _Sampler(Session):
 @functools.cache
 def _model() -> str:
     """A digest of all but the kernel that a result depends on."""
-    folders = HOME / "codegen/model", HOME / "codegen/simulator", Path(__file__).parent
+    folders = HOME / "codegen/model", HOME / "codegen/simulator"
     paths = [path for folder in folders for path in folder.rglob("*")]
-    paths += [*HOME.glob("codegen/families/m*/inputs.py"), HOME / "codegen/targets.py"]
+    paths += [*HOME.glob("codegen/families/*/inputs.py"), HOME / "codegen/targets.py"]
+    paths += [Path(__file__), Path(calls.__file__)]
     texts = (path.read_bytes() for path in sorted(paths) if path.suffix in (".py", ".cpp", ".h"))
     return hashlib.sha256(b"".join(texts)).hexdigest()

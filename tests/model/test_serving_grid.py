@@ -6,11 +6,13 @@ import pytest
 
 from benchmarks.serving import calls, grid, modelling
 from benchmarks.serving.__main__ import main
+from benchmarks.serving.tuning_tables import read_tables
+from codegen.errors import UserError
 
 TABLE = """\
 family,model,n,k,experts,top_k,hidden,intermediate,activations,tokens,aiter_us
 gemm,tiny,32,256,,,,,mxfp4,4,8.0
-moe,other,,,8,2,128,64,fp8,4,9.0
+moe,other,,,8,2,128,64,int8,4,9.0
 """
 
 
@@ -29,6 +31,22 @@ def test_a_row_stands_beside_aiter_and_a_missing_format_is_listed(table, capsys)
     assert (tokens, theirs, floor) == (4, 8, 2.4) and ours > floor
     assert ratio == pytest.approx(ours / 8, abs=0.01)
     assert any(line.startswith("Not covered") and "moe other" in line for line in lines)
+
+
+def test_aiters_tables_give_the_best_time_on_an_mi355x(tmp_path):
+    folder = tmp_path / "aiter/configs/model_configs"
+    with pytest.raises(UserError, match="takes a checkout"):
+        read_tables(tmp_path)
+    folder.mkdir(parents=True)
+    times = {"gfx950,256": (7.5, 6.5, -1), "gfx942,256": (2,), "gfx950,80": (3,)}
+    lines = [f"{chip},64,3072,1536,{us}" for chip, some in times.items() for us in some]
+    text = "\n".join(["gfx,cu_num,M,N,K,us", *lines])
+    (folder / "a8w8_blockscale_bpreshuffle_tuned_gemm_x.csv").write_text(text)
+    rows = read_tables(tmp_path)
+    (timed,) = (row for row in rows if row.aiter_us)
+    assert (timed.tokens, timed.aiter_us) == (64, 6.5)
+    assert str(timed.shape).endswith("n=3072 k=1536 fp8-x-fp8")
+    assert all(calls.is_covered(row.shape) for row in rows)
 
 
 def test_the_sweep_compares_a_count_with_the_next(table, capsys):

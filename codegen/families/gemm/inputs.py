@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...arithmetic import ceil_div
+from ...arithmetic import ceil_div, round_up
 from ...harness import fp8
 from ...harness.machine import on_device
 from ...harness.mxfp4 import BLOCK
@@ -18,7 +18,7 @@ from ..quant.reference import (
     shuffle_scales_reference,
     shuffle_weight_reference,
 )
-from .formats import FP8, FP8_E8M0, MXFP4, MXFP8
+from .formats import BY_NAME, FP8, FP8_E8M0, MXFP4, Format
 from .reference import bf16_gemm_reference, fp8_gemm_reference, mxfp4_gemm_reference
 from .spec import GemmSpec
 
@@ -47,22 +47,42 @@ def make_case(spec: GemmSpec, m: int, seed: int = 0) -> Case:
     values = make_values(m, spec.k, octaves=2, seed=seed, dtype=dtype)
     a, a_scale = quantized(spec, values)
     b, b_scale, bias, laid_out, laid_out_scale = copy.deepcopy(_weights(spec, seed))
-    arguments = {
-        "a": values if spec.has_float_a else a,
-        "b": laid_out,
-        "layout": spec.layout,
-        "bias": bias if spec.bias else None,
-        "out_dtype": spec.out_dtype,
-        "batch_invariant": spec.batch_invariant,
-    }
-    if b_scale is not None:
-        arguments["b_scale"] = laid_out_scale
-        arguments["a_scale"] = None if spec.has_float_a else lay_out_scales(spec, a_scale)
-    if spec.a_format is MXFP4:
-        arguments |= {"scale_rule": spec.scale_rule, "ties": spec.ties}
-    elif spec.b_format is MXFP4:
-        arguments["quantize_to"] = spec.quantize_to
+    given = (values, None) if spec.has_float_a else (a, lay_out_scales(spec, a_scale))
+    arguments = _arguments(spec, *given, laid_out, laid_out_scale, bias)
     return Case(arguments, (a, a_scale, b, b_scale, arguments["bias"]))
+
+
+def empty_arguments(spec: GemmSpec, m: int) -> dict[str, Any]:
+    """As a case's, but never written. They serve the timing model, and take no memory."""
+
+    def operand(rows: int, form: Format, scale_rows: int) -> tuple[torch.Tensor, Any]:
+        dtype = {4: torch.uint8, 8: fp8.FP8}.get(form.bits) or DTYPES[form.name]
+        codes = torch.empty(rows, spec.k * form.bits // 8 // dtype.itemsize, dtype=dtype)
+        if not form.scale_elems:
+            return codes, None
+        shape = (rows if form.is_mx else scale_rows), spec.k // form.scale_elems
+        if form.is_mx and spec.layout == "shuffled":
+            shape = round_up(shape[0], 256), round_up(shape[1], 8)
+        return codes, torch.empty(shape, dtype=torch.float32 if form is FP8 else torch.uint8)
+
+    a, a_scale = operand(m, BY_NAME[spec.a_dtype] if spec.has_float_a else spec.a_format, m)
+    b, b_scale = operand(spec.n, spec.b_format, ceil_div(spec.n, fp8.BLOCK))
+    if a_scale is not None and not spec.a_format.is_mx and spec.layout == "shuffled":
+        a_scale = a_scale.view(-1, m).T
+    bias = torch.empty(spec.n, dtype=DTYPES[spec.out_dtype])
+    return _arguments(spec, a, a_scale, b, b_scale, bias)
+
+
+def _arguments(
+    spec: GemmSpec, a: Any, a_scale: Any, b: Any, b_scale: Any, bias: Any
+) -> dict[str, Any]:
+    arguments = {"a": a, "b": b, "bias": bias if spec.bias else None}
+    keys = ["layout", "out_dtype", "batch_invariant"]
+    if b_scale is not None:
+        arguments |= {"b_scale": b_scale, "a_scale": a_scale}
+    if spec.b_format is MXFP4:
+        keys += ["scale_rule", "ties"] if spec.a_format is MXFP4 else ["quantize_to"]
+    return arguments | {key: getattr(spec, key) for key in keys}
 
 
 def quantized(spec: GemmSpec, values: torch.Tensor) -> tuple[torch.Tensor, Any]:
@@ -80,7 +100,7 @@ def lay_out_scales(spec: GemmSpec, scales: torch.Tensor) -> torch.Tensor:
     """Of activations. Beside shuffled weights, FP8's are transposed as aiter's are."""
     if spec.layout == "plain":
         return scales
-    if spec.a_format in (MXFP4, MXFP8):
+    if spec.a_format.is_mx:
         return shuffle_scales_reference(scales, NAN_SCALE)
     return scales.T.contiguous().T
 
