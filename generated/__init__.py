@@ -6,6 +6,10 @@ from . import _runtime as _runtime
 from . import aiter_compat as aiter_compat
 from .batched_gemm import batched_gemm
 from .gemm import bf16_gemm, fp8_gemm, mxfp4_gemm
+from .indexer_logits import indexer_logits
+from .indexer_prepare import indexer_prepare
+from .indexer_topk import indexer_topk
+from .indexer_write import indexer_write
 from .mla import mla_decode
 from .mla_absorb_cache import mla_absorb_cache
 from .mla_rope_cache import mla_rope_cache
@@ -22,6 +26,10 @@ __all__ = [
     "fp8_group_quantize",
     "fp8_moe",
     "fp8_quantize",
+    "indexer_logits",
+    "indexer_prepare",
+    "indexer_topk",
+    "indexer_write",
     "mla_absorb_cache",
     "mla_decode",
     "mla_rope_cache",

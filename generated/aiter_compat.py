@@ -54,6 +54,10 @@ from ._aiter.routing import fused_topk as fused_topk
 from ._aiter.routing import grouped_topk as grouped_topk
 from ._aiter.routing import topk_gating as topk_gating
 from ._aiter.routing import topk_softmax as topk_softmax
+from ._aiter.sparse import deepgemm_fp8_paged_mqa_logits as deepgemm_fp8_paged_mqa_logits
+from ._aiter.sparse import indexer_k_quant_and_cache as indexer_k_quant_and_cache
+from ._aiter.sparse import indexer_qk_rope_quant_and_cache as indexer_qk_rope_quant_and_cache
+from ._aiter.sparse import top_k_per_row_decode as top_k_per_row_decode
 from ._runtime.checks import UnsupportedError as UnsupportedError
 from ._runtime.recording import Rehearsal
 

@@ -6,6 +6,7 @@ import inspect
 import torch
 
 import generated
+from codegen.references import indexer_cache, indexer_prepare
 from tests.machines import running
 
 
@@ -47,3 +48,24 @@ def spaced(tensor, before=0, after=16):
 
 def int32(*values):
     return torch.tensor(values, dtype=torch.int32)
+
+
+def prepare_call(tokens, heads, page_size=64):
+    inputs = indexer_prepare.make_inputs(tokens, heads, 20, page_size, 50)
+    inputs["head_weights"] = torch.randn(tokens, heads)
+    narrow = {name: inputs[name].bfloat16() for name in ("q", "head_weights", "k", "cos", "sin")}
+    return inputs | narrow | {"norm_weight": torch.randn(128), "norm_bias": torch.randn(128)}
+
+
+def logits_call(lengths, queries, heads, width, page_size=64, pages=9):
+    requests, columns = len(lengths), -(-width // page_size)
+    return {
+        "q": (100 * torch.randn(requests, queries, heads, 128))
+        .clamp(-448, 448)
+        .to(torch.float8_e4m3fn),
+        "cache": indexer_cache.random_cache(pages, page_size),
+        "weights": torch.randn(requests * queries, heads),
+        "lengths": int32(*lengths),
+        "page_table": torch.randint(pages, [requests, columns], dtype=torch.int32),
+        "width": width,
+    }

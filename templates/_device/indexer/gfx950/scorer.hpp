@@ -1,0 +1,74 @@
+// The indexer's product on gfx950. A wave scores a strip of keys, straight from its registers.
+//
+// An MFMA multiplies 16 heads by a run of 16 keys, over all channels. It leaves each lane four
+// heads of one key, so the sum over heads stays within the lane until the very end.
+#pragma once
+
+#include "../strip.hpp"
+
+namespace ws::indexer {
+
+template <u32 kHeads>
+struct Scorer {
+  // The chunks lie in the order of the lanes that read them.
+  struct Query {
+    u32x4 chunks[kHeads / 16][8][16];
+  };
+
+  // Which head and chunk a thread stages as item `item` of a query. Stores then do not conflict.
+  static WS_DEVICE u32 staged_head(u32 item) { return item / 128 * 16 + item % 16; }
+  static WS_DEVICE u32 staged_chunk(u32 item) { return item / 16 % 8; }
+  static WS_DEVICE void stage(Query& query, u32 item, u32x4 chunk) {
+    (&query.chunks[0][0][0])[item] = chunk;
+  }
+  static WS_DEVICE void finish_staging() {}
+
+  // The weighted sum over heads, for this lane's key in run lane_quarter().
+  static WS_DEVICE float score(const Query& query, const float* weights, const Strip& keys) {
+    // Product n is summed behind the MFMA of product n + kLag, and heads are read a round ahead.
+    constexpr u32 kProducts = kHeads / 16 * kRuns, kLag = 2;
+    u32x8 heads[kHeads / 16];
+    f32x4 factors[kHeads / 16], products[kProducts];
+    const auto read = [&](u32 tile) {
+      const u32x4* chunks = &query.chunks[tile][0][0] + lane_index();
+      heads[tile] = join(chunks[0], chunks[kWaveLanes]);
+      factors[tile] = load<f32x4>(weights + 16 * tile + 4 * lane_quarter());
+    };
+    float sums[kRuns] = {};
+    read(0);
+#pragma unroll
+    for (u32 n = 0; n < kProducts + kLag; ++n) {
+      if (n % kRuns == 0 && n + kRuns < kProducts) read(n / kRuns + 1);
+      if (n < kProducts) {
+        const u32x8 key = join(keys[n % kRuns][0], keys[n % kRuns][1]);
+        products[n] =
+            mfma_scale_f32_16x16x128_f8f6f4(heads[n / kRuns], kUnitScale, key, kUnitScale, f32x4{});
+      }
+      keep_order();
+      if (n >= kLag) add(sums[(n - kLag) % kRuns], factors[(n - kLag) / kRuns], products[n - kLag]);
+      keep_order();
+    }
+    return add_across<32>(add_across<16>(sums[0], sums[1]), add_across<16>(sums[2], sums[3]));
+  }
+
+ private:
+  static WS_DEVICE void add(float& sum, f32x4 factors, f32x4 products) {
+#pragma unroll
+    for (u32 n = 0; n < 4; ++n) sum = multiply_add(factors[n], positive_part(products[n]), sum);
+    pin(sum);  // Or clang would pair the sums into packed FP32, which waits for MFMAs to end.
+  }
+
+  // As integers, since a float maximum would first spend an instruction on quieting NaNs.
+  static WS_DEVICE float positive_part(float x) {
+    return bit_cast<float>(larger(bit_cast<int>(x), 0));
+  }
+
+  // Adds lanes that are kLanes apart: the lower gets the sum of `a`, and the upper that of `b`.
+  template <int kLanes>
+  static WS_DEVICE float add_across(float a, float b) {
+    const u32x2 both = permlane_swap<kLanes>(bit_cast<u32>(a), bit_cast<u32>(b));
+    return bit_cast<float>(both.x) + bit_cast<float>(both.y);
+  }
+};
+
+}  // namespace ws::indexer
