@@ -44,7 +44,7 @@ def reference(
     **_: object,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     placed = (positions >= 0) & (positions < len(cos))
-    turns = torch.complex(cos, sin)[positions * placed]
+    turns = torch.complex(cos, sin)[positions * placed] * placed[:, None]
     q = rotate(q, turns[:, None], neox)
     codes, scales = fp8.quantize(q, q.shape[-1], "pow2" if pow2_scales else "reciprocal")
     out, weights = codes.double(), head_weights * scales[..., 0] * weight_scale

@@ -25,10 +25,15 @@ class Rope {
 
   // Eight rotated channels of `x`, from a multiple of 8.
   WS_DEVICE Eight rotate(const u16* x, u32 channel) const {
-    const Eight own = Eight::unpack<kDtype>(load<u32x4>(x + channel));
+    const auto eight = [&](u32 at) { return Eight::unpack<kDtype>(load<u32x4>(x + at)); };
+    const Eight own = eight(channel);
+    return rotate(own, kNeox ? eight((channel + kPairs) % kWidth) : own, channel);
+  }
+
+  // The same from registers. Only neox needs `other`, the channels half the width away.
+  WS_DEVICE Eight rotate(const Eight& own, const Eight& other, u32 channel) const {
     if constexpr (kNeox) {
       const u32 pair = channel % kPairs;
-      const Eight other = Eight::unpack<kDtype>(load<u32x4>(x + (channel + kPairs) % kWidth));
       const Eight cos = {{four(cos_, pair), four(cos_, pair + 4)}};
       const Eight sin = {{four(sin_, pair), four(sin_, pair + 4)}};
       return own * cos + other * sin * (channel < kPairs ? -1.0f : 1.0f);

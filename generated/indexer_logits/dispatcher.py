@@ -119,5 +119,6 @@ def indexer_logits(
             _declared.stride(q, 0), _declared.stride(q, 1), _declared.stride(q, 2),
             _declared.stride(weights, 0), _declared.stride(out, 0))
         _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args))
+        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args,
+            starts_early=True))
     return out

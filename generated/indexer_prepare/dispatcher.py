@@ -81,8 +81,8 @@ def indexer_prepare(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Prepares a step of sparse attention's indexer. Each head of q is rotated and quantised to
     FP8, and its scale goes into the head's weight. k is normalised, rotated, quantised and
-    cached. A token whose slot or position does not exist caches nothing; without a position, its
-    q takes the first.
+    cached. A token whose slot or position does not exist caches nothing; without a position, q's
+    rotated channels are 0.
 
     Args:
         q: bf16 [tokens, heads, 128], strided, 16-byte aligned.
@@ -149,5 +149,6 @@ def indexer_prepare(
             _declared.stride(cos, 0), _declared.stride(sin, 0), _declared.stride(out, 0),
             _declared.stride(out, 1), _declared.stride(weights, 0))
         _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args))
+        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args,
+            starts_early=True))
     return out, weights

@@ -99,5 +99,6 @@ def indexer_topk(
             out, counts, candidates, counters, page_size, table_width,
             _declared.stride(page_table, 0), _declared.stride(out, 0))
         _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args))
+        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args,
+            starts_early=True))
     return out, counts

@@ -126,5 +126,6 @@ def moe_route(
             _declared.stride(weights, 0), _declared.stride(ids, 0), shared_logits, tokens,
             float(scale), float(shared_weight), _declared.stride(shared_logits, 0))
         _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args))
+        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args,
+            starts_early=True))
     return weights, ids

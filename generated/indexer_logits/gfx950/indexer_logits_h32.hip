@@ -37,6 +37,8 @@ indexer_logits_h32(
     ws::i64 q_stride2,
     ws::i64 weights_stride0,
     ws::i64 out_stride0) {
+  wait_for_previous_launch();
+  allow_next_launch();
   Logits<Problem>({
       .q = {q, q_stride0, q_stride1, q_stride2},
       .weights = {weights, weights_stride0},

@@ -43,20 +43,19 @@ indexer_prepare_page_size64(
     ws::i64 out_stride0,
     ws::i64 out_stride1,
     ws::i64 weights_stride0) {
+  wait_for_previous_launch();
+  allow_next_launch();
   const u32 token = workgroup_x(), channel = first_channel();
-  const u64 position = load_invariant(positions + token);  // Negative ones wrap.
-  const i64 slot = load_invariant(slots + token);
-  const bool placed = position < max_position;
-  const auto rotated = [&](u32x4 values) {
-    const u64 row = placed ? position : 0;
-    return rotate<kNeox>(values, cos + row * cos_stride0, sin + row * sin_stride0);
-  };
+  const i64 slot = slots[token];
+  const Rope<Dtype::bf16, Dtype::bf16, kRotated, kNeox> rope(
+      {cos, cos_stride0}, {sin, sin_stride0}, positions[token], max_position);
 
   if (workgroup_y() == 0) {
     if (wave_index() > 0) return;
     const u32x4 values = load<u32x4>(k + token * k_stride0 + channel);
-    const u32x4 key = rotated(layer_norm(values, norm_weight + channel, norm_bias + channel, eps));
-    const bool writes = placed && lane_index() < kRowLanes;
+    const u32x4 normed = layer_norm(values, norm_weight + channel, norm_bias + channel, eps);
+    const u32x4 key = rotate(normed, rope);
+    const bool writes = rope.exists() && lane_index() < kRowLanes;
     return Keys{cache, cache_stride0, u32(pages)}.write(writes ? slot : -1, key);
   }
 
@@ -64,7 +63,7 @@ indexer_prepare_page_size64(
   const u32 head = smaller<u32>(mine, heads - 1);  // Spare lanes only help to reduce.
   const u32x4 values = load<u32x4>(q + token * q_stride0 + head * q_stride1 + channel);
   const float weight = unpack_bf16(u32(head_weights[token * head_weights_stride0 + head])).x;
-  const auto query = quantize_query<kPowerOfTwo>(rotated(values));
+  const auto query = quantize_query<kPowerOfTwo>(rotate(values, rope));
   if (mine != head || (skip_padding && slot < 0)) return;
   store(out + token * out_stride0 + head * out_stride1 + channel, query.codes[0]);
   if (channel == 0) {

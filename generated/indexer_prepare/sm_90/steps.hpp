@@ -5,6 +5,7 @@
 #pragma once
 
 #include "../../_device/indexer/writer.hpp"
+#include "../../_device/rope.hpp"
 
 namespace ws::indexer {
 
@@ -23,33 +24,18 @@ WS_DEVICE u32x4 layer_norm(u32x4 values, const float* weight, const float* bias,
               pack_bf16(high * factor * load<f32x4>(weight + 4) + load<f32x4>(bias + 4)));
 }
 
-WS_DEVICE f32x4 load_four(const float* table) { return load<f32x4>(table); }
-WS_DEVICE f32x4 load_four(const bf16* table) { return unpack_bf16(load<u32x2>(table)); }
-
-template <bool kNeox, class Table>
-WS_DEVICE u32x4 rotate(u32x4 values, const Table* cos, const Table* sin) {
-  const u32 channel = first_channel() % kRotated;
-  u32x4 turned;
+template <Dtype kTable, bool kNeox>
+WS_DEVICE u32x4 rotate(u32x4 values, const Rope<Dtype::bf16, kTable, kRotated, kNeox>& rope) {
+  u32x4 other = values;
   if constexpr (kNeox) {
-    u32x4 other;
 #pragma unroll
-    for (int n = 0; n < 4; ++n) other[n] = shuffle(values[n], lane_index() ^ 4);
-    const float sign = channel < kRotated / 2 ? -1 : 1;
-    const auto turn = [&](u32x2 mine, u32x2 theirs, u32 pair) {
-      return pack_bf16(unpack_bf16(mine) * load_four(cos + pair) +
-                       unpack_bf16(theirs) * sign * load_four(sin + pair));
-    };
-    turned = join(turn(low_half(values), low_half(other), channel % 32),
-                  turn(high_half(values), high_half(other), channel % 32 + 4));
-  } else {
-    const f32x4 c = load_four(cos + channel / 2), s = load_four(sin + channel / 2);
-#pragma unroll
-    for (int n = 0; n < 4; ++n) {
-      const f32x2 x = unpack_bf16(values[n]);
-      turned[n] = pack_bf16(f32x2{x.x * c[n] - x.y * s[n], x.y * c[n] + x.x * s[n]});
-    }
+    for (int n = 0; n < 4; ++n) other[n] = shuffle(values[n], lane_index() ^ kRotated / 16);
   }
-  return first_channel() < kRotated ? turned : values;
+  const Eight turned = rope.rotate(Eight::unpack<Dtype::bf16>(values),
+                                   Eight::unpack<Dtype::bf16>(other), first_channel() % kRotated);
+  u32x4 packed = turned.pack<Dtype::bf16>();
+  pin(packed);  // Or the tables' loads would sink into a branch, behind the norm.
+  return first_channel() < kRotated ? packed : values;
 }
 
 template <bool kPowerOfTwo>

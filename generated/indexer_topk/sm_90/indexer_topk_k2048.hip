@@ -25,9 +25,11 @@ indexer_topk_k2048(
     int table_width,
     ws::i64 page_table_stride0,
     ws::i64 out_stride0) {
+  wait_for_previous_launch();
+  allow_next_launch();
   const u32 row = workgroup_x(), request = row / queries;
   const int later_rows = queries - 1 - row % queries;
-  const int seen = larger(load_invariant(lengths + request), later_rows) - later_rows;
+  const int seen = larger(lengths[request], later_rows) - later_rows;
   const topk::Row from = {logits + row * logits_stride0, u32(smaller(seen, width))};
   const topk::Output to = {
       .indices = out + row * out_stride0,

@@ -18,6 +18,8 @@ indexer_write_page_size64(
     int pages,
     ws::i64 k_stride0,
     ws::i64 cache_stride0) {
+  wait_for_previous_launch();
+  allow_next_launch();
   const u32 mine = workgroup_x() * (128 / kRowLanes) + thread_index() / kRowLanes;
   const u32 token = smaller<u32>(mine, tokens - 1);  // Spare lanes only help to reduce.
   const i64 slot = slots[token];

@@ -33,6 +33,8 @@ moe_route_e256_k8_g8_keep4_shared1_fp32(
     float scale,
     float shared_weight,
     ws::i64 shared_logits_stride0) {
+  wait_for_previous_launch();
+  allow_next_launch();
   const u32 token = workgroup_x();
   route::Router<kProblem>::route(logits + token * logits_stride0, bias, scale,
                                  {shared_logits, token * shared_logits_stride0, shared_weight},
