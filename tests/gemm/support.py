@@ -45,7 +45,13 @@ def range_ends(spec):
 def multiply(package, arguments, **options):
     """Returns the product and the launches' records."""
     with machines.running(package, **options) as session:
-        return package.mxfp4_gemm(**arguments), session.launches
+        return _function(package, arguments)(**arguments), session.launches
+
+
+def _function(package, arguments):
+    if "b_scale" not in arguments:
+        return package.bf16_gemm
+    return package.fp8_gemm if arguments["b"].dtype == torch.float8_e4m3fn else package.mxfp4_gemm
 
 
 def assert_accurate(package, case, **options):

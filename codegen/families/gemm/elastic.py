@@ -25,6 +25,7 @@ _WAVES = [(w, s) for w in (4, 2, 3, 6, 7, 8) for s in (1, 2, 3, 4) if w % s == 0
 _TALLEST = {1: 256, 2: 256, 3: 128, 4: 96}  # That fits, by a wave's column tiles.
 _K_TILE_BYTES = range(12 << 10, 112 << 10)
 _MOST_BAND = 8
+_ALIASING_BYTES = 256 << 10
 _LOADING_TURNS = 5  # Between fewer row tiles, the weights' loads would come as a burst.
 _SHORTLIST = 8
 _STEEPEST = 1.16  # For one more row, by the estimate. The rest, up to 1.25, is for its error.
@@ -65,7 +66,7 @@ def candidates(
                 continue  # Half as many waves of two tiles beat these by a tenth.
             most_rows = hints.rows or next(height for height in _HEIGHTS if height >= rows)
             band = hints.band or (down if down < 1.5 * _MOST_BAND else _MOST_BAND)
-            stagger = band > 1 if hints.stagger is None else hints.stagger
+            stagger = band > 1 and _may_stagger(spec) if hints.stagger is None else hints.stagger
             stages = hints.stages or (3 if rows <= 48 else 2)
             for fused in hinted(hints.fused, fusings_for(spec, m)):
                 if is_free and fused and rows > 64:
@@ -77,6 +78,11 @@ def candidates(
                 for steps in hinted(hints.steps, depths):
                     sizes = (most_rows, cols, waves, slices, steps, stages, splits, band)
                     yield Gfx950Tiling(spec, target, span, *sizes, stagger, fused, 1)
+
+
+def _may_stagger(spec: GemmSpec) -> bool:
+    """Column tiles a large power of two apart share a few sets of L2, too few for a window."""
+    return spec.a_format is MXFP4 or TILE * spec.k * spec.b_format.bits // 8 % _ALIASING_BYTES > 0
 
 
 def _wave_tiles(spec: GemmSpec, hints: TilingHints) -> list[tuple[int, int]]:

@@ -103,7 +103,8 @@ class Gfx950Tiling(CostedTiling):
         if self.elastic:
             # Two row tiles are read ahead, or one of many steps, and one may be held back.
             is_deep = self.steps * a.chunks > 2
-            read = min(self.row_tiles, 3 - is_deep + (self.least_row_tiles > 1))
+            is_large = not a.is_mx and accumulators > 96
+            read = min(self.row_tiles, 3 - (is_deep or is_large) + (self.least_row_tiles > 1))
             rows = self._elastic_row_registers() - 8 + is_deep * (8 + self.row_tiles)
         else:
             read = min(self.row_tiles, 3)

@@ -108,14 +108,14 @@ template <class S, Dtype kDtype>
 class Writer {
   using Values = Floats<kDtype>;
   static constexpr int kPasses = Totals<S>::kPasses;
-  static constexpr bool kPairs = kBytesOf<kDtype> == 2 && S::kSlices == 1 && S::kColTiles % 2 == 0;
+  static constexpr bool kPairs = kBytesOf<kDtype> == 2 && Totals<S>::kRun == 2;
   static constexpr int kPassStep = kPairs ? 2 : 1;
   // Offsets are worked out ahead of the main loop, unless they would hold too many registers.
   static constexpr bool kPrepares = kPasses <= 4;
   // Large outputs are written through, so that they do not wait in L2 for the end of the launch.
   // A store of under half a line would move a whole half.
   static constexpr bool kWritesThrough =
-      S::kRows * S::kCols >= 128 * 128 && (kPairs || kBytesOf<kDtype> == 4);
+      S::kRows * S::kCols >= 64 * 128 && (kPairs || kBytesOf<kDtype> == 4);
   static constexpr Cache kCache = kWritesThrough ? Cache::kCoherent : Cache::kKeep;
 
  public:

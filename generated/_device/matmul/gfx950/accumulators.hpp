@@ -57,12 +57,14 @@ WS_DEVICE void multiply(const Stage<S>& stage, const Weights& weights, Accumulat
 }
 
 // Adds up the slices through LDS, in a fixed order. The waves that share columns take their 16 x 16
-// tiles round-robin, kPasses each. With one slice these are the wave's accumulators, at no cost.
+// tiles round-robin, kPasses each, and in runs of two if there are enough, which makes wider
+// stores. With one slice these are the wave's accumulators, at no cost.
 template <class S>
 struct Totals {
   using Accumulators = matmul::Accumulators<S>;
   static constexpr int kTiles = S::kRowTiles * S::kColTiles;
-  static constexpr int kPasses = ceil_div(kTiles, S::kSlices);
+  static constexpr int kRun = S::kColTiles % 2 == 0 && kTiles >= 2 * S::kSlices ? 2 : 1;
+  static constexpr int kPasses = kRun * ceil_div(kTiles, kRun* S::kSlices);
   using Exchange = f32x4[S::kSlices > 1 ? S::kWaves * kTiles * kWaveLanes : 0];
 
   f32x4 values[kPasses];
@@ -94,14 +96,17 @@ struct Totals {
     }
   }
 
-  static WS_DEVICE u32 tile(int pass) { return pass * S::kSlices + S::slice(); }
+  static constexpr int first_tile(int pass) {
+    return pass / kRun * kRun * S::kSlices + pass % kRun;
+  }
+  static WS_DEVICE u32 tile(int pass) { return first_tile(pass) + kRun * S::slice(); }
   static WS_DEVICE bool has(int pass) {
-    return (pass + 1) * S::kSlices <= kTiles || tile(pass) < kTiles;
+    return first_tile(pass) + kRun * (S::kSlices - 1) < kTiles || tile(pass) < kTiles;
   }
 
   // Whether any slice's tile of this pass, and so of any later one, has some of the `rows` rows.
   static WS_DEVICE bool is_needed(int pass, u32 rows) {
-    return S::has_row_tile(pass * S::kSlices / S::kColTiles, rows);
+    return S::has_row_tile(first_tile(pass) / S::kColTiles, rows);
   }
 
   // Within the workgroup: this lane's row, and the first of the tile's 16 columns.

@@ -91,6 +91,7 @@ class CopyingReader {
   using RowScales = Scales<kScaleLayout, S::kBlocks, S::kA>;
   static constexpr bool kQuads = RowScales::kQuads && S::kRows % 32 == 0;
   static constexpr int kBlockChunks = kStepChunks<S::kA>;
+  static constexpr u32 kRowBytes = S::kBlocks * kBlockChunks * 16;
   using Chunks = ThreadMap<S::kRows, Stage<S>::kRowChunks, S::kThreads>;
   using Singles = ThreadMap<S::kRows, S::kKTileBlocks / RowScales::kSpan, S::kThreads>;
   using Quads = ThreadMap<S::kRows / 32, S::kKTileBlocks * 8, S::kThreads>;
@@ -107,13 +108,12 @@ class CopyingReader {
   };
 
   WS_DEVICE CopyingReader(const Operand& a, u32 first_row, u32 rows)
-      : codes_(a.data + u64(first_row) * a.stride, kOutOfBounds),
+      : codes_(a.data + u64(first_row) * a.stride, (rows - 1) * a.stride + kRowBytes),
         scales_(a.scales, first_row + rows, a.scale_row_stride, a.scale_block_stride) {
     if (!kQuads) scales_.buffer = Buffer(a.scales, kOutOfBounds);  // Each offset is checked here.
 #pragma unroll
     for (int pass = 0; pass < Chunks::kPasses; ++pass) {
-      const u32 row = Chunks::row(pass);
-      code_offsets_[pass] = (row < rows ? row * a.stride : kOutOfBounds) + chunk(pass) * 16;
+      code_offsets_[pass] = Chunks::row(pass) * a.stride + chunk(pass) * 16;
     }
 #pragma unroll
     for (int pass = 0; pass < kScalePasses; ++pass) {

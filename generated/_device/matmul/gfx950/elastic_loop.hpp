@@ -25,8 +25,10 @@ template <class S, class Activations, class Weights, class Order>
 class ElasticLoop {
   static constexpr int kStages = S::kKTiles > 1 ? larger(S::kStages, 2) : 1;
   static constexpr int kColsAhead = larger(kStages - 1, 1), kRowsAhead = 2;  // In K tiles.
-  static constexpr int kReadsAhead =
-      smaller(S::kSteps * kStepChunks<S::kA> > 2 ? 1 : 2, S::kRowTiles);
+  // Two row tiles, unless they take many registers or the accumulators leave few.
+  static constexpr bool kIsDeep =
+      S::kSteps * kStepChunks<S::kA> > 2 || (!kIsMx<S::kA> && S::kRowTiles * S::kColTiles > 24);
+  static constexpr int kReadsAhead = smaller(kIsDeep ? 1 : 2, S::kRowTiles);
   // Unless 0, this row tile is held back until after the next barrier, where its MFMAs hide the
   // first reads. Those before it each come a turn later.
   static constexpr int kHeld = S::kKTiles > 1 ? S::kLeastRowTiles - 1 : 0;

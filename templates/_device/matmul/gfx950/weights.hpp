@@ -67,6 +67,7 @@ class WeightReader {
   using MatrixScales = Scales<kLayout, S::kRowBlocks, S::kB, kScaleRows>;
   static constexpr int kRunTiles = S::kColTiles / kRuns;
   static constexpr int kChunks = kStepChunks<S::kB>;
+  static constexpr int kCount = S::kColTiles * S::kSteps;  // Of operands in a K tile.
   static constexpr bool kQuads =
       MatrixScales::kQuads && S::kBlocks % 8 == 0 && kRunTiles % 2 == 0 && S::kSteps % 2 == 0;
   // The neighbouring tiles whose scales come in one load.
@@ -100,32 +101,31 @@ class WeightReader {
   WS_DEVICE void fetch_part(u32 k_tile, int part, int parts, Fetched& fetched) const {
     const u32 first_block = k_tile * S::kKTileBlocks + slice_ * S::kSteps * kStepBlocks;
 #pragma unroll
-    for (int tile = 0; tile < S::kColTiles; ++tile) {
+    for (int index = 0; index < kCount; ++index) {
+      if (index * parts / kCount != part) continue;
+      // In the order of their use, unless the scales of two steps come together.
+      const int tile = kIsMx<S::kB> ? index / S::kSteps : index % S::kColTiles;
+      const int step = kIsMx<S::kB> ? index % S::kSteps : index / S::kColTiles;
       const u32 row = first_row_ + tile / kRunTiles * run_stride_ + tile % kRunTiles * kTileRows;
       const u32 code = code_offset(row, 0) + code_offset(lane_row(), lane_block());
       const u32 scale = scales_.offset(row, 0) + scales_.offset(lane_row(), lane_block());
-#pragma unroll
-      for (int step = 0; step < S::kSteps; ++step) {
-        if ((tile * S::kSteps + step) * parts / (S::kColTiles * S::kSteps) != part) continue;
-        const u32 block = first_block + step * kStepBlocks;
-        fetched.fill(tile, step, [&](u32 chunk) {
-          const u32 offset = S::clip(block + (chunk + lane_block()) / kChunks, code);
-          return codes_.load<u32x4, kCache>(offset + code_offset(0, chunk),
-                                            code_offset(0, block * kChunks));
-        });
-        if constexpr (!MatrixScales::kExist) continue;
-        const int first_tile = tile - tile % kSharing, first_step = step & ~int(kQuads);
-        fetched.scales[tile][step] =
-            tile == first_tile && step == first_step
-                ? scales_.template load<kQuads>(S::clip(block + lane_block(), scale), block)
-                : fetched.scales[first_tile][first_step];
-      }
+      const u32 block = first_block + step * kStepBlocks;
+      fetched.fill(tile, step, [&](u32 chunk) {
+        const u32 offset = S::clip(block + (chunk + lane_block()) / kChunks, code);
+        return codes_.load<u32x4, kCache>(offset + code_offset(0, chunk),
+                                          code_offset(0, block * kChunks));
+      });
+      if constexpr (!MatrixScales::kExist) continue;
+      const int first_tile = tile - tile % kSharing, first_step = step & ~int(kQuads);
+      fetched.scales[tile][step] =
+          tile == first_tile && step == first_step
+              ? scales_.template load<kQuads>(S::clip(block + lane_block(), scale), block)
+              : fetched.scales[first_tile][first_step];
     }
   }
 
   // In parts that keep their order, or the compiler would issue all the scales' loads last.
-  WS_DEVICE void fetch_in_order(u32 k_tile, Fetched& fetched,
-                                int parts = S::kColTiles * S::kSteps) const {
+  WS_DEVICE void fetch_in_order(u32 k_tile, Fetched& fetched, int parts = kCount) const {
 #pragma unroll
     for (int part = 0; part < parts; ++part) {
       fetch_part(k_tile, part, parts, fetched);
