@@ -1,79 +1,159 @@
-"""A small DeepSeek-style decode layer, with its heads and experts divided among ranks."""
+"""One rank's DeepSeek-V3 or V3.2 decode layer. Between its all-reduces, torch only makes views."""
 
-import math
+from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
-from torch.nn.functional import rms_norm
+from torch import Tensor
 
-HEADS, WIDTH, VALUE_WIDTH, HIDDEN = 16, 576, 512, 256
-EXPERTS, TOP_K, INTERMEDIATE = 8, 3, 256
-KV_LENS = [150, 3, 64, 41]
+from .checkpoint import Weight
+from .loading import Weights
+from .model import INDEX_DIM, PAGE_SIZE, Model
+
+_CACHE_DTYPES = {"bf16": torch.bfloat16, "fp8_e4m3": torch.float8_e4m3fn, "mxfp4": torch.uint8}
+
+
+class Batch(NamedTuple):
+    """What an engine's scheduler knows of each token."""
+
+    positions: Tensor  # int64
+    slots: Tensor  # int64
+    lengths: Tensor  # int32: of its sequence, itself included.
+    page_table: Tensor  # int32 [tokens, pages]
+
+    @classmethod
+    def of(cls, positions: Tensor, page_table: Tensor) -> "Batch":
+        pages = page_table.gather(1, positions[:, None] // PAGE_SIZE)[:, 0].long()
+        slots = pages * PAGE_SIZE + positions % PAGE_SIZE
+        return cls(positions, slots, (positions + 1).int(), page_table)
 
 
 class Layer:
-    """One rank's share. Every rank draws the same weights and requests, and keeps its part."""
-
-    def __init__(self, kernels: ModuleType, device: torch.device, rank: int, ranks: int) -> None:
-        self.kernels, self.ranks = kernels, ranks
-        random = torch.Generator().manual_seed(0)
-
-        def normal(*shape: int, deviation: float = 1) -> torch.Tensor:
-            return (torch.randn(shape, generator=random) * deviation).to(device, torch.bfloat16)
-
-        def weight(*shape: int) -> tuple[torch.Tensor, torch.Tensor]:
-            share = normal(*shape, deviation=1 / math.sqrt(shape[-1])).chunk(ranks)[rank]
-            codes, scales = kernels.mxfp4_quantize(share)
-            return kernels.shuffle_weight(codes), kernels.shuffle_scales(scales)
-
-        self.projection = weight(HIDDEN, HEADS * VALUE_WIDTH)
-        self.w1, self.w1_scale = weight(EXPERTS, 2 * INTERMEDIATE, HIDDEN)
-        self.w2, self.w2_scale = weight(EXPERTS, HIDDEN, INTERMEDIATE)
-        self.router = normal(EXPERTS, HIDDEN, deviation=1 / math.sqrt(HIDDEN)).float()
-        self.expert_mask = (torch.arange(EXPERTS, device=device) * ranks // EXPERTS == rank).int()
-
-        self.residual = normal(len(KV_LENS), HIDDEN, deviation=0.1)
-        self.q = normal(len(KV_LENS), HEADS, WIDTH, deviation=3).chunk(ranks, dim=1)[rank]
-        # All heads share one latent cache, so each rank holds the whole of it.
-        self.kv, self.kv_scale = kernels.fp8_quantize(normal(sum(KV_LENS), 1, WIDTH))
-        self.qo_indptr = torch.arange(len(KV_LENS) + 1, device=device).int()
-        self.kv_indptr = torch.tensor([0, *KV_LENS], device=device).cumsum(0).int()
-
-    def decode(self) -> torch.Tensor:
-        hidden = self.residual + self.attention()
-        return hidden + self.experts(rms_norm(hidden, [HIDDEN]))
-
-    def attention(self) -> torch.Tensor:
-        heads = self.kernels.mla_decode(
-            self.q,
-            self.kv,
-            self.qo_indptr,
-            self.kv_indptr,
-            sm_scale=WIDTH**-0.5,
-            kv_scale=self.kv_scale,
+    def __init__(
+        self,
+        kernels: ModuleType,
+        model: Model,
+        weights: Weights,
+        pages: int,
+        all_reduce: Callable[[Tensor], object] = lambda partial: None,
+    ) -> None:
+        self.kernels, self.model, self.weights, self.all_reduce = (
+            kernels,
+            model,
+            weights,
+            all_reduce,
         )
-        # Each rank projects all the heads to some of the columns. Summing bf16 partial products
-        # instead would round twice, and the experts' 4-bit inputs magnify that.
-        values = self._gather(heads).flatten(1)
-        return self._gather(self.kernels.mxfp4_gemm(values, *self.projection, layout="shuffled"))
+        device, width = weights.router.device, model.kv_rank + model.rope_dim
+        positions = min(pages * PAGE_SIZE, model.config["max_position_embeddings"])
+        self.tables = [table.to(device) for table in model.rope_tables(positions)]
+        self.eps = model.config["rms_norm_eps"]
 
-    def experts(self, x: torch.Tensor) -> torch.Tensor:
-        weights, ids = (x.float() @ self.router.T).softmax(-1).topk(TOP_K)
-        share = self.kernels.mxfp4_moe(
-            *(x, self.w1, self.w2, self.w1_scale, self.w2_scale, weights, ids.int()),
-            layout="shuffled",
-            scale_rule="rceil",
-            ties="even",
-            expert_mask=self.expert_mask,
-        ).float()
-        if self.ranks > 1:
-            dist.all_reduce(share)
-        return share.bfloat16()
+        def zeros(*shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
 
-    def _gather(self, share: torch.Tensor) -> torch.Tensor:
-        if self.ranks == 1:
-            return share
-        shares = [torch.empty_like(share) for _ in range(self.ranks)]
-        dist.all_gather(shares, share)
-        return torch.cat(shares, dim=1)
+        self.kv_scale = self.kv_block_scales = None
+        if model.kv_dtype == "mxfp4":
+            self.kv_block_scales, width = zeros(pages * PAGE_SIZE, width // 32), width // 2
+        else:
+            self.kv_scale = torch.tensor([1 / 32], device=device)  # A latent has a variance of 1.
+        self.kv = zeros(pages, PAGE_SIZE, width, dtype=_CACHE_DTYPES[model.kv_dtype])
+        self.index_cache = zeros(pages if model.index_heads else 0, PAGE_SIZE * (INDEX_DIM + 4))
+
+    def __call__(self, hidden: Tensor, residual: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """As in vLLM, the stream is hidden + residual, both on the way in and on the way out."""
+        queries, residual = self.fill_caches(hidden, residual, batch)
+        hidden = self.attend(queries, batch)
+        self.all_reduce(hidden)
+        x, residual = self.kernels.rms_norm(
+            hidden, self.weights.experts_norm, residual, eps=self.eps
+        )
+        hidden = self.experts(x)
+        self.all_reduce(hidden)
+        return hidden, residual
+
+    def fill_caches(
+        self, hidden: Tensor, residual: Tensor, batch: Batch
+    ) -> tuple[list[Tensor], Tensor]:
+        """Returns attention's queries and then the indexer's, and the new residual."""
+        k, m, w = self.kernels, self.model, self.weights
+        is_sparse = m.index_heads > 0
+        *x, residual = self._norm(hidden, w.input_norm, residual, keep_normed=is_sparse)
+        normed = x.pop() if is_sparse else None
+        q_c, index_k, kv_c, k_pe = self._linear(x, w.down).split(m.down_widths, 1)
+        *q_c, kv_c = self._norm(q_c, w.q_norm, None, kv_c, w.kv_norm)
+        q, index_q = self._linear(q_c, w.up).split(m.up_widths, 1)
+        q_nope, q_pe = q.unflatten(1, (m.heads, -1)).split([m.nope_dim, m.rope_dim], 2)
+        q = k.mla_absorb_cache(
+            *(
+                q_nope,
+                q_pe,
+                w.keys,
+                kv_c,
+                k_pe,
+                self.kv,
+                batch.slots,
+                batch.positions,
+                *self.tables,
+            ),
+            kv_scale=self.kv_scale,
+            kv_block_scales=self.kv_block_scales,
+            neox=m.neox,
+        )
+        if not is_sparse:
+            return [q], residual
+        head_weights = k.bf16_gemm(normed, w.index_weights, layout="shuffled")
+        index_queries = k.indexer_prepare(
+            *(index_q.unflatten(1, (-1, INDEX_DIM)), head_weights, index_k, self.index_cache),
+            *(batch.slots, batch.positions, *w.index_norm, *self.tables),
+            neox=m.index_neox,
+            weight_scale=(INDEX_DIM * m.index_heads) ** -0.5,
+        )
+        return [q, *index_queries], residual
+
+    def attend(self, queries: list[Tensor], batch: Batch) -> Tensor:
+        k, m = self.kernels, self.model
+        kv, table, lengths = self.kv.unsqueeze(2), batch.page_table, batch.lengths
+        if m.index_heads:  # The chosen slots become a table of pages that hold one token each.
+            _, index_q, head_weights = queries
+            logits = k.indexer_logits(
+                *(index_q.unsqueeze(1), self.index_cache, head_weights, lengths, table),
+                width=table.shape[1] * PAGE_SIZE,
+                max_queries=1,
+            )
+            table, lengths = k.indexer_topk(logits, lengths, table, k=m.index_topk)
+            kv = kv.flatten(0, 1)
+        latents = k.mla_decode(
+            *(queries[0], kv, None, None, table),
+            kv_lens=lengths,
+            sm_scale=m.sm_scale,
+            kv_scale=self.kv_block_scales if self.kv_scale is None else self.kv_scale,
+            kv_lora_rank=m.kv_rank,
+        )
+        heads = k.batched_gemm(latents, self.weights.values)
+        return self._linear([heads.flatten(1)], self.weights.out)
+
+    def experts(self, x: Tensor) -> Tensor:
+        k, m, w = self.kernels, self.model, self.weights
+        logits = k.bf16_gemm(x, w.router, layout="shuffled", out_dtype="fp32")
+        scale = m.config["routed_scaling_factor"]
+        choices = k.moe_route(logits, w.router_bias, scale=scale, **m.routing)
+        operands = (x, w.w1.data, w.w2.data, w.w1.scales, w.w2.scales, *choices)
+        if m.weights == "fp8_e4m3":
+            return k.fp8_moe(*operands, layout="shuffled")
+        return k.mxfp4_moe(*operands, layout="shuffled", **m.expert_formats)
+
+    def _norm(self, *tensors: Tensor | None, **options: Any) -> tuple[Tensor, ...]:
+        """Its first result is ready for `_linear`: one tensor, or codes and scales."""
+        quantize = self.model.activations
+        layout = "shuffled" if quantize == "mxfp4" else "plain"
+        return self.kernels.rms_norm(
+            *tensors, eps=self.eps, eps2=self.eps, quantize=quantize, layout=layout, **options
+        )
+
+    def _linear(self, x: Sequence[Tensor], weight: Weight) -> Tensor:
+        k, m = self.kernels, self.model
+        options = {"layout": "shuffled", "a_scale": x[1] if len(x) == 2 else None}
+        if m.weights == "fp8_e4m3":
+            return k.fp8_gemm(x[0], *weight, **options)
+        return k.mxfp4_gemm(x[0], *weight, quantize_to=m.activations, **options)

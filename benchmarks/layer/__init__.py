@@ -1,0 +1,1 @@
+"""Where a decode layer's time goes: modelled for an MI355X, or measured on this machine's GPU."""
