@@ -94,11 +94,11 @@ KERNELS.add("gfx950/gemm_n2112_k7168_shuffled_bf16_x_fp8.hip", dict(n=2112, k=71
     Plan(m4=Tiling(rows=4, cols=64, splits=7, band=1, threads=256, fused=1),
     m16=Tiling(rows=16, cols=64, splits=7, band=1, threads=256, fused=1),
     m32=Tiling(rows=32, cols=64, splits=7, band=1, threads=512, fused=1),
-    m64=Tiling(rows=96, cols=128, splits=7, band=2, threads=512, fused=1),
+    m64=Tiling(rows=64, cols=128, splits=7, band=2, threads=512, fused=1),
     m256=Tiling(rows=96, cols=128, splits=2, band=7, threads=512, fused=1),
     m1024=Tiling(rows=96, cols=288, splits=2, band=8, threads=384, fused=0),
     large=Tiling(rows=256, cols=256, splits=1, band=8, threads=512, fused=0),
-    ends=(4, 16, 32, 160, 672, 1536), elastic=(0, 0, 0, 1, 1, 1, 1), xcds=8, invariant=6))
+    ends=(4, 16, 32, 128, 672, 1536), elastic=(0, 0, 0, 1, 1, 1, 1), xcds=8, invariant=6))
 KERNELS.add("gfx950/gemm_n2112_k7168_shuffled_mxfp4.hip", dict(n=2112, k=7168, layout="shuffled",
     a_dtype="mxfp4", scale_rule="even", ties="even", bias=False, out_dtype="bf16",
     batch_invariant=False), Plan(m4=Tiling(rows=4, cols=16, splits=1, band=1, threads=256, fused=0),
@@ -112,14 +112,14 @@ KERNELS.add("gfx950/gemm_n2112_k7168_shuffled_mxfp4.hip", dict(n=2112, k=7168, l
 KERNELS.add("gfx950/gemm_n256_k7168_plain_bf16_x_bf16_to_fp32.hip", dict(n=256, k=7168,
     layout="plain", a_dtype="bf16", scale_rule="even", ties="even", bias=False, out_dtype="fp32",
     batch_invariant=False, b_dtype="bf16"),
-    Plan(m4=Tiling(rows=4, cols=16, splits=14, band=1, threads=128, fused=0),
+    Plan(m4=Tiling(rows=4, cols=1, splits=1, band=1, threads=256, fused=0),
     m16=Tiling(rows=16, cols=16, splits=14, band=1, threads=128, fused=0),
     m32=Tiling(rows=32, cols=16, splits=14, band=1, threads=128, fused=0),
-    m64=Tiling(rows=64, cols=32, splits=7, band=4, threads=384, fused=0),
-    m256=Tiling(rows=96, cols=32, splits=4, band=8, threads=256, fused=0),
+    m64=Tiling(rows=32, cols=32, splits=7, band=4, threads=256, fused=0),
+    m256=Tiling(rows=96, cols=64, splits=7, band=9, threads=512, fused=0),
     m1024=Tiling(rows=128, cols=128, splits=4, band=8, threads=512, fused=0),
     large=Tiling(rows=96, cols=64, splits=1, band=8, threads=512, fused=0),
-    ends=(4, 16, 32, 255, 768, 4095), elastic=(0, 0, 0, 1, 1, 1, 1), xcds=8, invariant=6))
+    ends=(4, 16, 32, 128, 864, 4095), elastic=(0, 0, 0, 1, 1, 1, 1), xcds=8, invariant=6))
 KERNELS.add("gfx950/gemm_n2880_k1440_shuffled_fp16_even_even_bias_to_fp16_invariant.hip",
     dict(n=2880, k=1440, layout="shuffled", a_dtype="fp16", scale_rule="even", ties="even",
     bias=True, out_dtype="fp16", batch_invariant=True),

@@ -38,6 +38,7 @@ WS_DEVICE auto start_main_loop(const Activations& activations, const Weights& we
 }
 
 template <Problem kProblem, Tiling kTiling, Layout kAScaleLayout = kProblem.layout>
+  requires(kTiling.cols >= kTileRows)
 WS_DEVICE void linear(const Operand& a, const Operand& b, u32 m, u32 partition, const Output& out) {
   using S = Shape<kProblem.k, kTiling, kProblem.a_format, kProblem.b_format>;
   static_assert(SplitK<S>::kLdsBytes == kTiling.lds_bytes, "the plan's LDS");

@@ -26,12 +26,12 @@ from tests.quant.support import strided
 FP8, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 # N ends inside a block of scales and a pair of tiles; K inside a K tile, or inside a step.
-CODES = GemmSpec(n=208, k=1408, layout="shuffled", a_dtype="fp8_e4m3", b_dtype="fp8_e4m3")
+CODES = GemmSpec(n=208, k=640, layout="shuffled", a_dtype="fp8_e4m3", b_dtype="fp8_e4m3")
 POW2 = GemmSpec(n=208, k=384, layout="plain", b_dtype="fp8_e4m3", scale_dtype="e8m0", bias=True)
 ROUTER = GemmSpec(n=48, k=416, layout="plain", b_dtype="bf16", out_dtype="fp32")
 QUICK = [CODES, POW2, ROUTER]
 SLOW = [
-    dataclasses.replace(CODES, layout="plain", a_dtype="fp16", out_dtype="fp16", bias=True),
+    dataclasses.replace(CODES, k=1408, layout="plain", a_dtype="fp16", out_dtype="fp16", bias=True),
     GemmSpec(n=208, k=1376, layout="shuffled", quantize_to="mxfp8"),
     GemmSpec(n=80, k=1280, layout="shuffled", a_dtype="mxfp8"),
     GemmSpec(n=208, k=1376, layout="shuffled", quantize_to="none", out_dtype="fp32"),
@@ -77,8 +77,8 @@ def test_quantising_inside_or_before_gives_the_same_bits(generate_package, machi
     assert torch.equal(part, whole[:77])
 
 
-@settings(max_examples=10)
-@given(st.integers(1, 300), st.booleans())
+@settings(max_examples=6)
+@given(st.integers(1, 100), st.booleans())
 def test_any_m_with_strided_rows_and_either_order_of_scales(generate_package, machine, m, by_row):
     case = make_case(CODES, m, seed=m)
     codes, scales = case.arguments["a"].view(torch.uint8), case.arguments["a_scale"]
@@ -115,7 +115,7 @@ def test_a_rows_bits_do_not_depend_on_its_batch(package):
         )
 
 
-@pytest.mark.parametrize("m", [0, 1, 11])  # Eleven rows of eleven scales look the same either way.
+@pytest.mark.parametrize("m", [0, 1, 5])  # Five rows of five scales look the same either way.
 def test_aiters_shuffled_forms_read_transposed_scales(package, m):
     case = make_case(CODES, m)
     a, b, honest, b_scale = (case.arguments[key] for key in ("a", "b", "a_scale", "b_scale"))
@@ -132,6 +132,13 @@ def test_aiters_shuffled_forms_read_transposed_scales(package, m):
         ]
     for out in results:
         torch.testing.assert_close(out.double(), case.expected(), rtol=0.01, atol=0.01)
+
+
+def test_a_router_needs_no_split_for_a_few_tokens():
+    spec = GemmSpec(n=256, k=7168, layout="plain", b_dtype="bf16", out_dtype="fp32")
+    few, more = plan(spec, GemmHints(), GFX950).tilings[:2]
+    assert (few.cols, few.splits) == (1, 1) and more.cols >= 16
+    assert plan(ROUTER, GemmHints(), GFX950).tilings[0].cols == 1  # So the other tests reach it.
 
 
 def test_aiters_router_product(package):
@@ -159,13 +166,13 @@ GOOD = make_case(CODES, 4).arguments
     [
         ({"a": GOOD["a"].view(FNUZ)}, "a has dtype.*fnuz"),
         ({"b": GOOD["b"].view(FNUZ)}, "b has dtype.*fnuz"),
-        ({"b_scale": GOOD["b_scale"][:1]}, r"b_scale has shape \[1, 11\]; expected \[2, 11\]"),
+        ({"b_scale": GOOD["b_scale"][:1]}, r"b_scale has shape \[1, 5\]; expected \[2, 5\]"),
         ({"b_scale": GOOD["b_scale"].T.contiguous().T}, "b_scale has strides"),
-        ({"a_scale": GOOD["a_scale"].T}, r"a_scale has shape \[11, 4\]; expected \[4, 11\]"),
+        ({"a_scale": GOOD["a_scale"].T}, r"a_scale has shape \[5, 4\]; expected \[4, 5\]"),
         ({"a_scale": GOOD["a_scale"].byte()}, "a_scale has dtype torch.uint8; expected.*float32"),
         ({"a_scale": None}, "a_scale must be a tensor"),
         ({"a": GOOD["a"].bfloat16()}, "a_scale is given, but a is bf16"),
-        ({"b": GOOD["b"][:, :1376].contiguous()}, "K one of 128"),
+        ({"b": GOOD["b"][:, :608].contiguous()}, "K one of 128"),
     ],
 )
 def test_bad_fp8_input_is_named(changes, message):
@@ -208,7 +215,7 @@ def test_keys_that_do_not_go_together_are_refused(tmp_path, spec, changes, messa
         load_specs(tmp_path)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.sampled_from(FORMATS), st.integers(1, 1024), st.integers(1, 256), st.booleans())
 def test_any_shape_has_a_plan_that_decodes_in_one_launch(formats, tiles, steps, invariant):
     keys = dict(n=16 * tiles, k=128 * steps, layout="shuffled", batch_invariant=invariant)

@@ -63,6 +63,8 @@ class Gfx950Tiling(CostedTiling):
         if not (self.stagger and self.elastic):
             return int(self.stagger)
         xcd_bytes = self.k_tile_bytes * min(self.band, _XCD_SIDE)
+        if self.spec.a_format is not MXFP4 and self.k_tiles * xcd_bytes <= L2_BYTES * 0.6:
+            return self.k_tiles
         window = max(min(self.band, int(L2_BYTES * 0.6 // xcd_bytes)), 2)
         return self.k_tiles if self.k_tiles < 2 * window else window
 
@@ -128,7 +130,8 @@ class Gfx950Tiling(CostedTiling):
             return 6 * self.passes
         a, steps = self.spec.a_format, ceil_div(self.rows * self.k_tile // STEP, self.threads)
         if not a.is_mx:
-            return 5 * self.passes + 2 * steps * bool(a.scale_elems)
+            is_uneven = self.threads % (self.k_tile * a.bits // 128) > 0  # An LDS address each.
+            return (5 + is_uneven) * self.passes + 2 * steps * bool(a.scale_elems)
         if self.spec.layout == "shuffled" and self.spec.k % 256 == 0 and self.rows % 32 == 0:
             return 5 * (self.passes + steps)
         return (5 + 3 / a.chunks) * self.passes

@@ -28,6 +28,7 @@ _STORE_RATE = 7.7e6
 _PIECE_RATE = 4.8e6  # Of stores that fill under half a line.
 _QUANTIZER = 3.45
 _QUANTIZER_RATE = 6.0e6
+_PADDING = 0.4  # What a load past the end of K costs, of a real one.
 _SOFTNESS = 2.7  # The lower this power, the less two busy resources overlap.
 _UNOVERLAPPED = 0.25  # Of one K tile's computing.
 
@@ -37,7 +38,7 @@ _READ = 17
 _LOAD = 32
 _QUANTIZE = 110
 _FP8_QUANTIZING = 2.2  # Times as long as for MXFP4.
-_RESCALE = 30  # To apply fp32 scales to an MFMA's result.
+_RESCALE = 18  # To apply fp32 scales to an MFMA's result.
 _K_TILE = 130
 _START = 0.52  # For each wave of the first round.
 _STORE = 130
@@ -93,7 +94,7 @@ def microseconds(t: CostedTiling, m: int) -> float:
     fixed += 2 * m * n / (_STORE_RATE if is_paired else _PIECE_RATE)
 
     total = fixed + rounds * _loop(memory, core, t.k_tiles)
-    # The clock falls by up to a third as the matrix cores get from 25% to 40% busy.
+    # The clock falls by up to a third as the matrix cores get busy. The onset is fitted too.
     products = down * row_tiles * TILE * n * k * t.spec.a_format.chunks
     busy = products / _PRODUCTS_PER_CYCLE * _CYCLE / units / total
     if busy > 0.25:
@@ -124,6 +125,8 @@ def _memory(t: CostedTiling, m: int, down: int, rows: int, rounds: int, running:
     # Loads return in order, so all come at HBM's pace unless a stagger gathers the misses.
     trip = _NEAR_TRIP + (_FAR_TRIP - _NEAR_TRIP) / (band if t.stagger and t.k_tiles > 1 else 1)
     trips = max((own_a + own_b) / _BYTES_IN_FLIGHT, 1 / t.row_stages)
+    if t.spec.a_format is not MXFP4:
+        trips *= 1 + _PADDING * (t.k_tile / k - 1)
     link = (band * own_a + per_xcd / band * own_b) / _XCD_RATE
     hbm = t.spec.k * (t.spec.n * b_bytes + m * a_bytes) / _HBM_RATE / rounds / t.k_tiles
     return _together(trips * trip, max(link, hbm))

@@ -12,9 +12,10 @@ from ...planning import first_fit, fits
 from ...targets import Target
 from . import elastic, table
 from .gfx950 import READ_ONCE_M, Gfx950Tiling
+from .skinny import or_skinny
 from .sm_90 import Sm90Tiling
 from .spec import GemmHints, GemmSpec, TilingHints
-from .tiling import RANGES, Range, Tiling
+from .tiling import RANGES, TILE, Range, Tiling
 
 TILINGS: dict[str, type[Tiling]] = {"gfx950": Gfx950Tiling, "sm_90": Sm90Tiling}
 
@@ -23,6 +24,10 @@ TILINGS: dict[str, type[Tiling]] = {"gfx950": Gfx950Tiling, "sm_90": Sm90Tiling}
 class GemmPlan:
     tilings: tuple[Tiling, ...]
     ends: tuple[int, ...]  # The last M of each but the last.
+
+    @property
+    def is_skinny(self) -> bool:
+        return any(t.cols < TILE for t in self.tilings)
 
     @property
     def row(self) -> table.Plan:
@@ -75,6 +80,7 @@ def plan(spec: GemmSpec, hints: GemmHints, target: Target) -> GemmPlan:
             else:
                 tiling = _best(spec, given or TilingHints(), target, span)
                 tiling = replace(tiling, ragged=tiling.STAGGERS and tiling.fused and not given)
+                tiling = tiling if given else or_skinny(tiling)
             tilings.insert(0, tiling)
         except Unplannable as error:
             objections.insert(0, error.objections[0])

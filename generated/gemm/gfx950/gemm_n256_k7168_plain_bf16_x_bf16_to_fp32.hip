@@ -5,21 +5,22 @@
 #include "epilogue.hpp"
 #include "../../_device/matmul/gfx950/bf16.hpp"
 #include "../linear.hpp"
+#include "skinny.hpp"
 #define WS_NAME gemm_n256_k7168_plain_bf16_x_bf16_to_fp32
 namespace ws::gemm::WS_NAME {
 constexpr Problem kProblem{.n = 256, .k = 7168, .layout = Layout::plain, .bias = false,
     .a_dtype = Dtype::bf16, .out_dtype = Dtype::fp32,
     .a_format = Format::bf16, .b_format = Format::bf16};
-constexpr Tiling kM4{.rows = 4, .cols = 16, .waves = 2, .slices = 2, .steps = 1, .stages = 2,
-    .splits = 14, .band = 1, .stagger = 0, .fused = 0, .ragged = 0, .lds_bytes = 6400};
+constexpr Tiling kM4{.rows = 4, .cols = 1, .waves = 4, .slices = 1, .steps = 1, .stages = 1,
+    .splits = 1, .band = 1, .stagger = 0, .fused = 0, .ragged = 0, .lds_bytes = 0};
 constexpr Tiling kM16{.rows = 16, .cols = 16, .waves = 2, .slices = 2, .steps = 1, .stages = 2,
     .splits = 14, .band = 1, .stagger = 0, .fused = 0, .ragged = 0, .lds_bytes = 19456};
 constexpr Tiling kM32{.rows = 32, .cols = 16, .waves = 2, .slices = 2, .steps = 1, .stages = 2,
     .splits = 14, .band = 1, .stagger = 0, .fused = 0, .ragged = 0, .lds_bytes = 38912};
-constexpr Tiling kM64{.rows = 64, .cols = 32, .waves = 6, .slices = 3, .steps = 1, .stages = 3,
-    .splits = 7, .band = 4, .stagger = 3, .fused = 0, .elastic = 2, .lds_bytes = 126976};
-constexpr Tiling kM256{.rows = 96, .cols = 32, .waves = 4, .slices = 2, .steps = 1, .stages = 3,
-    .splits = 4, .band = 8, .stagger = 7, .fused = 0, .elastic = 3, .lds_bytes = 129024};
+constexpr Tiling kM64{.rows = 32, .cols = 32, .waves = 4, .slices = 4, .steps = 1, .stages = 2,
+    .splits = 7, .band = 4, .stagger = 2, .fused = 0, .elastic = 1, .lds_bytes = 83968};
+constexpr Tiling kM256{.rows = 96, .cols = 64, .waves = 8, .slices = 2, .steps = 1, .stages = 3,
+    .splits = 7, .band = 9, .stagger = 4, .fused = 0, .elastic = 3, .lds_bytes = 153600};
 constexpr Tiling kM1024{.rows = 128, .cols = 128, .waves = 8, .slices = 1, .steps = 1, .stages = 3,
     .splits = 4, .band = 8, .stagger = 6, .fused = 0, .elastic = 4, .lds_bytes = 73728};
 constexpr Tiling kLarge{.rows = 96, .cols = 64, .waves = 8, .slices = 2, .steps = 1, .stages = 2,

@@ -18,13 +18,15 @@ struct Product<kActivations> {
     unrolled<4>([&](auto n) {
       if constexpr (kStep + n > 0) space_chain<kPasses, kColTiles>();
       const u32x4 b = chunk<n>(rows.codes[kRow][kStep]);
-      unrolled<kColTiles>([&](auto col) {
-        const u32x4 a = operand<col, kStep, n>(weights);
-        acc[col] = kActivations == Format::bf16 ? mfma_f32_16x16x32_bf16(a, b, acc[col])
-                                                : mfma_f32_16x16x32_f16(a, b, acc[col]);
-      });
+      unrolled<kColTiles>(
+          [&](auto col) { acc[col] = mfma(operand<col, kStep, n>(weights), b, acc[col]); });
     });
     [[clang::always_inline]] meanwhile(Constant<kStep>{});
+  }
+
+  static WS_DEVICE f32x4 mfma(u32x4 a, u32x4 b, f32x4 c) {
+    return kActivations == Format::bf16 ? mfma_f32_16x16x32_bf16(a, b, c)
+                                        : mfma_f32_16x16x32_f16(a, b, c);
   }
 
  private:

@@ -16,22 +16,15 @@ struct Encoder<kFormat, Mxfp4Quantizer> {
   template <dtypes::Dtype kDtype, int kChunks>
   static WS_DEVICE auto encode(const u32x4 (&chunks)[kChunks]) {
     constexpr int kLanes = (kIsMx<kFormat> ? 4 : 4 * kStepBlocks) / kChunks;
-    const auto packed = [](const auto& quantized) {
-      using Codes = Vector<u32, 2 * kChunks>;
-      const quant::Fp8Scale scale = quantized.scale;
-      return quant::Quantized<Codes>{__builtin_bit_cast(Codes, quantized.codes),
-                                     kFloatScale ? bit_cast<u32>(scale.value) : scale.e8m0};
-    };
-    if constexpr (kDtype == dtypes::Dtype::bf16) {
-      return packed(Quantizer::template in_neighbours<kLanes>(chunks));
-    } else {
-      f32x4 values[2 * kChunks];
+    f32x4 values[2 * kChunks];
 #pragma unroll
-      for (int n = 0; n < 2 * kChunks; ++n) {
-        values[n] = dtypes::Octet<kDtype>{{chunks[n / 2]}}.half(n % 2);
-      }
-      return packed(Quantizer::template in_neighbours<kLanes>(values));
+    for (int n = 0; n < 2 * kChunks; ++n) {
+      values[n] = dtypes::Octet<kDtype>{{chunks[n / 2]}}.half(n % 2);
     }
+    const auto [codes, scale] = Quantizer::template in_neighbours<kLanes>(values);
+    using Codes = Vector<u32, 2 * kChunks>;
+    return quant::Quantized<Codes>{__builtin_bit_cast(Codes, codes),
+                                   kFloatScale ? bit_cast<u32>(scale.value) : scale.e8m0};
   }
 };
 
