@@ -108,6 +108,7 @@ class Gfx950Tiling(CostedTiling):
             is_large = not a.is_mx and accumulators > 96
             read = min(self.row_tiles, 3 - (is_deep or is_large) + (self.least_row_tiles > 1))
             rows = self._elastic_row_registers() - 8 + is_deep * (8 + self.row_tiles)
+            rows += 12 * (a is not MXFP4 and self.row_tiles <= 8 and not is_deep)  # As kPeels.
         else:
             read = min(self.row_tiles, 3)
             addresses = 3 if self.fused or per_pass == _fragment(MXFP4, False) else 1

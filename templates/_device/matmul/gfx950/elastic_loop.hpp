@@ -31,6 +31,12 @@ class ElasticLoop {
   // first reads. Those before it each come a turn later.
   static constexpr int kHeld = S::kKTiles > 1 ? S::kLeastRowTiles - 1 : 0;
   static constexpr int kMany = S::kKTiles;  // For `later`, in the rolled loop.
+  // Loads past the last K tile move nothing, yet take their turn in the queue. Unrolling the end
+  // avoids them. MXFP4's many kernels would take too long to compile, and tall tiles hide the cost.
+  static constexpr bool kPeels = S::kA != Format::mxfp4 && S::kRowTiles <= 8;
+  static constexpr int kRollable = S::kKTiles - kPeels * larger(kColsAhead, kRowsAhead);
+  static constexpr int kRolled =
+      kRollable < 2 * kStages + 3 * kPeels ? 0 : kRollable - kRollable % kStages;
 
   template <int kPass>
   static constexpr int kTurnOf =
@@ -62,7 +68,6 @@ class ElasticLoop {
     current_ = &stages[0];
     next_ = &stages[S::kKTiles > 1];
 
-    constexpr int kRolled = S::kKTiles < 2 * kStages ? 0 : S::kKTiles - S::kKTiles % kStages;
     if constexpr (kRolled > 0) {
 #pragma unroll 1
       for (u32 first = 0; first < kRolled; first += kStages) {
@@ -154,7 +159,7 @@ class ElasticLoop {
   WS_DEVICE void aim(Round& round) const {
     // clang may keep the loop's counter in a VGPR, and would then loop over each load's lanes.
     const u32 index = round.later == kMany ? afresh(round.index) : round.index;
-    const auto target = [&](u32 at) { return Target{k_tile_at_(at), at < S::kKTiles}; };
+    const auto target = [&](u32 at) { return Target{k_tile_at_(at), kPeels || at < S::kKTiles}; };
     round.cols = target(index + kColsAhead);
     round.rows = kColsAhead == kRowsAhead ? round.cols : target(index + kRowsAhead);
   }
