@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from ...arithmetic import ceil_div
 from ...planning import fits, hinted
@@ -27,9 +28,20 @@ _K_TILE_BYTES = range(12 << 10, 112 << 10)
 _MOST_BAND = 8
 _ALIASING_BYTES = 256 << 10
 _LOADING_TURNS = 5  # Between fewer row tiles, the weights' loads would come as a burst.
-_SHORTLIST = 8
-_STEEPEST = 1.16  # For one more row, by the estimate. The rest, up to 1.25, is for its error.
-_STEP_PENALTY = 3
+
+
+class _Policy(NamedTuple):
+    shortlist: int
+    steepest: float  # For one more row, by the estimate. The rest, up to 1.25, is for its error.
+    step_penalty: float
+
+
+_MXFP4_POLICY = _Policy(8, 1.16, 3)
+_WIDER_POLICY = _Policy(16, 1.2, 1)  # Few of the cheapest tilings have the registers to grow.
+
+
+def _policy(spec: GemmSpec) -> _Policy:
+    return _MXFP4_POLICY if spec.a_format is MXFP4 else _WIDER_POLICY
 
 
 def by_cost(
@@ -114,9 +126,8 @@ def choose(
     spec: GemmSpec, target: Target, span: Range, following: Tiling | None, may_extend: bool
 ) -> tuple[Gfx950Tiling, int]:
     """The best tiling for the range's M and its neighbours, and the last M that it serves."""
-    shortlist = itertools.islice(
-        filter(fits, by_cost(spec, target, span, TilingHints())), _SHORTLIST
-    )
+    count = _policy(spec).shortlist
+    shortlist = itertools.islice(filter(fits, by_cost(spec, target, span, TilingHints())), count)
     assert following is None or isinstance(following, Gfx950Tiling)
     options = (option for t in shortlist for option in _stretched(t, following, may_extend))
     _, tiling, end = min(options, key=lambda option: option[0])
@@ -159,6 +170,12 @@ def _score(tiling: Gfx950Tiling, following: Gfx950Tiling | None, end: int) -> fl
 
     m = tiling.range.planned_m
     weights = {m // 2 + 1: 2, m: 3, 3 * m // 2: 1, 2 * m: 2, 3 * m: 1}
-    mean = sum(weight * math.log(cost(size)) for size, weight in weights.items()) / 9
-    steps = (cost(size + 1) / cost(size) for size in {m, end})
-    return mean + _STEP_PENALTY * sum(max(step - _STEEPEST, 0) for step in steps)
+    sizes = {m, end}
+    if tiling.spec.a_format is not MXFP4:  # Its tiles are lower, so a second round comes sooner.
+        weights[3 * m // 8] = 1
+        sizes.add(min(max(tiling.target.compute_units // tiling.width, 1) * tiling.rows, end))
+    mean = sum(weight * math.log(cost(size)) for size, weight in weights.items())
+    mean /= sum(weights.values())
+    steps = (cost(size + 1) / cost(size) for size in sizes)
+    _, steepest, penalty = _policy(tiling.spec)
+    return mean + penalty * sum(max(step - steepest, 0) for step in steps)

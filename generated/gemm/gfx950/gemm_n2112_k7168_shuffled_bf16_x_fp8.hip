@@ -16,8 +16,8 @@ constexpr Tiling kM16{.rows = 16, .cols = 64, .waves = 4, .slices = 1, .steps = 
     .splits = 7, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 18048};
 constexpr Tiling kM32{.rows = 32, .cols = 64, .waves = 8, .slices = 2, .steps = 1, .stages = 3,
     .splits = 7, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 35584};
-constexpr Tiling kM64{.rows = 64, .cols = 128, .waves = 8, .slices = 2, .steps = 1, .stages = 3,
-    .splits = 7, .band = 2, .stagger = 4, .fused = 1, .elastic = 2, .lds_bytes = 103936};
+constexpr Tiling kM64{.rows = 64, .cols = 128, .waves = 8, .slices = 1, .steps = 2, .stages = 3,
+    .splits = 7, .band = 2, .stagger = 4, .fused = 1, .elastic = 2, .lds_bytes = 38400};
 constexpr Tiling kM256{.rows = 96, .cols = 128, .waves = 8, .slices = 2, .steps = 1, .stages = 3,
     .splits = 2, .band = 7, .stagger = 5, .fused = 1, .elastic = 3, .lds_bytes = 155904};
 constexpr Tiling kM1024{.rows = 96, .cols = 288, .waves = 6, .slices = 1, .steps = 1, .stages = 2,
