@@ -19,8 +19,6 @@ LIMITS: dict[str, list[Limit]] = {
             reason="MXFP4 weights take float16 only to quantise it"),
         Limit("k // 2 if w_dtype == 'mxfp4' else k", range(0, 9223372036854775807)),
         Limit("k // 32", range(0, 9223372036854775807)),
-        Limit("heads * ceil_div(n, 32 * max(4 // ceil_div(k, 128), 1))",
-            range(0, 9223372036854775807), given={'heads': 2}),
         Limit("wave_lanes * ceil_div(k, 128) * max(4 // ceil_div(k, 128), 1)", range(64, 1025, 64),
             "gfx950", given={'wave_lanes': 64}),
         Limit("wave_lanes * ceil_div(k, 128) * max(4 // ceil_div(k, 128), 1)", range(32, 1025, 32),
@@ -131,16 +129,6 @@ LIMITS: dict[str, list[Limit]] = {
         Limit("nope_dim // 32", range(0, 9223372036854775807)),
         Limit("(kv_lora_rank + rope_dim) // 32", range(0, 9223372036854775807)),
         Limit("kv_lora_rank + rope_dim", range(0, 9223372036854775807)),
-        Limit("heads * ceil_div(kv_lora_rank, 128 // ceil_div(nope_dim, 128)) + (16 if tokens <"
-            " many_tokens else 64) * ceil_div(ceil_div(kv_lora_rank + rope_dim, 8 * "
-            "wave_lanes) + ceil_div(heads * rope_dim, 8 * wave_lanes), 4)",
-            range(0, 9223372036854775807), "gfx950",
-            given={'heads': 3, 'tokens': 19, 'many_tokens': 512, 'wave_lanes': 64}),
-        Limit("heads * ceil_div(kv_lora_rank, 128 // ceil_div(nope_dim, 128)) + (16 if tokens <"
-            " many_tokens else 64) * ceil_div(ceil_div(kv_lora_rank + rope_dim, 8 * "
-            "wave_lanes) + ceil_div(heads * rope_dim, 8 * wave_lanes), 4)",
-            range(0, 9223372036854775807), "sm_90",
-            given={'heads': 3, 'tokens': 19, 'many_tokens': 512, 'wave_lanes': 32}),
     ],
     "mla_rope_cache": [
         Limit("kv_lora_rank", range(32, 4097, 32)),
@@ -156,12 +144,6 @@ LIMITS: dict[str, list[Limit]] = {
         Limit("rope_dim // 2", range(0, 9223372036854775807)),
         Limit("(kv_lora_rank + rope_dim) // 32", range(0, 9223372036854775807)),
         Limit("kv_lora_rank + rope_dim", range(0, 9223372036854775807)),
-        Limit("ceil_div(ceil_div(kv_lora_rank + rope_dim, 8 * wave_lanes) * wave_lanes + heads "
-            "* (kv_lora_rank + rope_dim) // 8, 256)", range(0, 9223372036854775807), "gfx950",
-            given={'wave_lanes': 64, 'heads': 3}),
-        Limit("ceil_div(ceil_div(kv_lora_rank + rope_dim, 8 * wave_lanes) * wave_lanes + heads "
-            "* (kv_lora_rank + rope_dim) // 8, 256)", range(0, 9223372036854775807), "sm_90",
-            given={'wave_lanes': 32, 'heads': 3}),
     ],
     "mla_write_cache": [
         Limit("kv_lora_rank", range(32, 4097, 32)),

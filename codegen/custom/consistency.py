@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from ..errors import ABSENT
-from ..schema import Invalid
+from ..schema import Invalid, unknown_key_remedy
 from .entries import DTYPE, ELEMENTS, Variable
 from .formula import Formula
 from .manifest import TARGET_FACTS, Manifest
@@ -15,6 +15,7 @@ def faults(manifest: Manifest) -> Iterator[Fault]:
     yield from _tensor_faults(manifest)
     yield from _dtype_faults(manifest)
     yield from _formula_faults(manifest)
+    yield from _variant_faults(manifest)
     for name, parameter in manifest.parameters.items():
         if parameter.given_by is not None and (remedy := _giver_fault(manifest, name)):
             yield f"parameters.{name}.given_by", parameter.given_by, remedy
@@ -62,6 +63,19 @@ def _dtype_choices_fault(parameter: Variable) -> str | None:
     return None if fits else "use `choices`, each a different dtype"
 
 
+def _variant_faults(manifest: Manifest) -> Iterator[Fault]:
+    for number, (name, variant) in enumerate(manifest.variants.items(), start=1):
+        if (variant.when is None) != (number == len(manifest.variants)):
+            yield f"variants.{name}", ABSENT, "each but the last needs a `when`, and the last none"
+        for size, value in (variant.verify or {}).items():
+            try:
+                if size not in manifest.sizes:
+                    raise Invalid(unknown_key_remedy(size, manifest.sizes))
+                manifest.sizes[size].kind.parse(value)
+            except Invalid as invalid:
+                yield f"variants.{name}.verify.{size}", value, str(invalid)
+
+
 def _giver_fault(manifest: Manifest, name: str) -> str | None:
     parameter = manifest.parameters[name]
     giver = manifest.inputs.get(str(parameter.given_by))
@@ -78,6 +92,9 @@ def _formula_faults(manifest: Manifest) -> Iterator[Fault]:
     launch, parameters, variables = manifest.launch, manifest.parameters, manifest.variables
     constants = {**parameters, **manifest.hints, **dict.fromkeys(TARGET_FACTS)}
     planned = {**constants, **manifest.sizes}
+    for name, formula in manifest.derived.items():
+        yield from _name_faults(f"derived.{name}", [formula], planned)
+        planned[name] = None
     optional = [name for name, tensor in manifest.inputs.items() if tensor.optional]
     options = dict.fromkeys([*manifest.flags, *optional])
     for section in ("inputs", "outputs", "scratch"):
@@ -88,6 +105,7 @@ def _formula_faults(manifest: Manifest) -> Iterator[Fault]:
             when = getattr(tensor, "when", None)
             yield from _name_faults(f"{key}.when", [when], {**parameters, **options})
     yield from _name_faults("requires", manifest.requires, {**variables, **options})
+    yield from _name_faults("variants", [one.when for one in manifest.variants.values()], planned)
     yield from _name_faults("launch.grid", launch.grid, planned)
     yield from _name_faults("launch.counters", [launch.counters], planned)
     yield from _name_faults("launch.threads", [launch.threads], constants)

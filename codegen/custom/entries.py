@@ -87,6 +87,15 @@ class _DtypeFormula:
             raise Invalid(f"use {self.expected}") from None
 
 
+class _Sizes:
+    expected = "a table of sizes, such as { tokens = 300 }"
+
+    def parse(self, value: object) -> dict[str, int]:
+        if not isinstance(value, dict):
+            raise Invalid(f"use {self.expected}")
+        return {name: Integer(0).parse(size) for name, size in value.items()}
+
+
 class _Names:
     expected = 'a list of names, such as ["x", "x_stride0"]'
 
@@ -171,6 +180,14 @@ class Scalar:
     @property
     def type_name(self) -> str:
         return type(self.default).__name__
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """An entry point. A call takes the first whose `when` holds."""
+
+    when: Annotated[Formula | None, FormulaKind()] = None
+    verify: Annotated[Mapping[str, int] | None, _Sizes()] = None  # Sizes that reach it.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,6 +17,7 @@ from .formula import Formula
 from .manifest import TARGET_FACTS, Manifest
 
 _MOST_THREADS = 1024
+_INTS = range(-(2**31), 2**31)
 _SIZES = range(2**63 - 1)
 
 
@@ -107,6 +108,8 @@ class _Bound(NamedTuple):
 def _bounds(manifest: Manifest, target: Target) -> Iterator[_Bound]:
     launch, lanes, lds = manifest.launch, target.wave_lanes, target.lds_bytes
     sizes = {f"{name}.shape": tensor.shape for name, tensor in manifest.tensors.items()}
+    for name, formula in manifest.derived.items():
+        yield _Bound(f"derived.{name}", formula, _INTS, "what fits an int")
     for key, formulas in (sizes | {"launch.grid": launch.grid}).items():
         yield from (_Bound(key, one, _SIZES, "no negative size") for one in formulas)
     whole_waves = range(lanes, _MOST_THREADS + 1, lanes)
@@ -136,6 +139,8 @@ def _joint_limits(manifest: Manifest) -> Iterator[Limit]:
     for target in TARGETS.values():
         defaults = _defaults(manifest, target)
         for _, formula, allowed, _ in _bounds(manifest, target):
+            if allowed is _INTS or not manifest.derived.keys().isdisjoint(formula.names):
+                continue
             given = {name: defaults[name] for name in formula.names if name in defaults}
             is_general = allowed is _SIZES and given.keys().isdisjoint(TARGET_FACTS)
             limit = Limit(formula.text, allowed, None if is_general else target.name, given=given)
@@ -153,6 +158,8 @@ def _plan(manifest: Manifest, spec: CustomSpec, hints: Hints, target: Target) ->
     for key, formula, allowed, wording in _bounds(manifest, target):
         try:
             if (value := formula.evaluate(values)) in allowed:
+                if allowed is _INTS:
+                    values[key.removeprefix("derived.")] = value
                 continue
             fault = f"is {value}, but {target.name} takes {wording}"
         except ZeroDivisionError:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ..errors import UserError, located
-from ..family import Workload
+from ..family import Kernel, Workload
 from ..harness.accuracy import Measurement
 from ..harness.benchmark import Benchmark
 from ..harness.guard import writable
@@ -30,6 +30,13 @@ from .manifest import Manifest
 
 def small_workload(spec: CustomSpec) -> Workload:
     return make_family(spec.manifest, ()).workload()
+
+
+def covering_workloads(kernel: Kernel, like: Sequence[Workload] = ()) -> list[Workload]:
+    """The sizes' defaults, and those that each variant names."""
+    variants = kernel.spec.manifest.variants.values()
+    named = [kernel.family.workload(**one.verify) for one in variants if one.verify]
+    return [small_workload(kernel.spec), *named]
 
 
 def check(

@@ -18,6 +18,7 @@ from .entries import (
     Scalar,
     Tensor,
     Variable,
+    Variant,
 )
 from .formula import Formula
 
@@ -45,6 +46,8 @@ class Manifest:
     scalars: Mapping[str, Scalar]
     outputs: Mapping[str, Output]
     scratch: Mapping[str, Tensor]
+    derived: Mapping[str, Formula]
+    variants: Mapping[str, Variant]
     requires: Mapping[Formula, str]  # Conditions, and the reason for each.
     launch: Launch
 
@@ -94,6 +97,7 @@ class Manifest:
         """The kernel's, in order."""
         counters = ["counters"] if self.launch.counters else []
         every = [*self.tensors, *counters, *self.sizes, *self.scalars, *self.strides]
+        every += self.derived
         return sorted(every, key=lambda name: name not in self.launch.urgent)
 
     @property
@@ -139,10 +143,16 @@ class Manifest:
 
     @property
     def grid_constants(self) -> list[str]:
-        """What the grid, the scratch and the counters need from a kernel's plan."""
-        formulas = [*self.launch.grid, *filter(None, [self.launch.counters])]
+        """What the formulas of a launch need from a kernel's plan."""
+        formulas = [
+            *self.derived.values(),
+            *self.launch.grid,
+            *filter(None, [self.launch.counters]),
+        ]
         formulas += [size for tensor in self.scratch.values() for size in tensor.shape]
-        return sorted({name for one in formulas for name in one.names} - self.variables.keys())
+        formulas += [variant.when for variant in self.variants.values() if variant.when]
+        names = {name for one in formulas for name in one.names}
+        return sorted(names - {*self.variables, *self.derived})
 
     def condition(self, formula: Formula) -> str:
         """As Python in the function's body."""

@@ -12,11 +12,14 @@ from ..runtime.limits import FUNCTIONS
 from ..schema import Choice, Flag, Integer, Invalid, Kind
 from ..specs.tables import TableReader
 from .consistency import faults
-from .entries import DTYPE, Input, Launch, Output, Scalar, Tensor, Text, Variable
+from .entries import DTYPE, Input, Launch, Output, Scalar, Tensor, Text, Variable, Variant
 from .formula import Formula, FormulaKind
 from .manifest import TARGET_FACTS, VERSION, Manifest
 
-_SECTIONS = ("parameters", "sizes", "hints", "inputs", "scalars", "outputs", "scratch")
+_SECTIONS = (
+    *("parameters", "sizes", "hints", "inputs", "scalars", "outputs"),
+    *("scratch", "derived", "variants"),
+)
 _RANGE_KEYS = {"min": Integer(0), "max": Integer(0), "multiple_of": Integer(1)}
 _RESERVED = {
     *(*keyword.kwlist, *FUNCTIONS, *TARGET_FACTS),
@@ -86,6 +89,8 @@ class ManifestParser(TableReader):
             "inputs": lambda key, table: self._record(key, table, Input),
             "scalars": lambda key, table: self._record(key, table, Scalar),
             "outputs": lambda key, table: self._record(key, table, Output),
+            "derived": lambda key, text: self._value(key, text, FormulaKind()),
+            "variants": lambda key, table: self._record(key, table, Variant),
             "scratch": lambda key, table: self._record(key, table, Tensor),
         }
         sections = {key: self._section(key, document.get(key, {}), readers[key]) for key in readers}

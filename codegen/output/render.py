@@ -171,7 +171,10 @@ class _Renderer:
                     files.append(self._copy(family.folder / name, path, origin))
         code = [text for _, text in files]
         for kernel in kernels:
-            signature = self._text("custom/signature.hip.j2", kernel=kernel).rstrip()
+            signatures = {
+                name: self._text("custom/signature.hip.j2", kernel=kernel, variant=name).rstrip()
+                for name in manifest.variants or [""]
+            }
             path, text = self._render(
                 f"{family.name}/kernel.hip.j2",
                 folder / kernel.target.name / f"{kernel.name}.hip",
@@ -180,13 +183,14 @@ class _Renderer:
                 hints=kernel.plan.hints,
                 threads=kernel.plan.row.threads,
                 target=kernel.target,
-                signature=signature,
+                **(
+                    {"signatures": signatures}
+                    if manifest.variants
+                    else {"signature": signatures[""]}
+                ),
             )
-            if signature not in text:
-                remedy = "no kernel is declared; write {{ signature }} before its body"
-                raise UserError(f"{family.folder / 'kernel.hip.j2'}: {remedy}")
             files.append((path, text))
-            code.append(text.replace(signature, ""))
+            code.append(_without_signatures(family, text, signatures))
         yield from files
         context = {"family": family, "targets": self.targets, "kernels": kernels}
         yield self._render("table.py.j2", folder / "kernels.py", (), **context)
@@ -212,6 +216,16 @@ class _Renderer:
     def _copy(self, source: Path, path: PurePosixPath, origin: str) -> File:
         self.copies.append(path)
         return path, stamp(path, source.read_text(encoding="utf-8-sig"), origin)
+
+
+def _without_signatures(family: CustomFamily, text: str, signatures: dict[str, str]) -> str:
+    for name, signature in signatures.items():
+        if signature not in text:
+            variable = f"signatures.{name}" if name else "signature"
+            remedy = f"no kernel is declared; write {{{{ {variable} }}}} before its body"
+            raise UserError(f"{family.folder / 'kernel.hip.j2'}: {remedy}")
+        text = text.replace(signature, "")
+    return text
 
 
 def _finish(path: PurePosixPath, text: str, origin: str, specs: Sequence[str] = ()) -> File:

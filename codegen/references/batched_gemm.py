@@ -35,6 +35,7 @@ def reference(
     *,
     quantize_x: bool = False,
     fp8_out: bool = False,
+    workgroups: int = 0,
 ) -> Tensor:
     if block_scales is not None:
         w = mxfp4.dequantize(w, block_scales)

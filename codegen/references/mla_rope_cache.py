@@ -40,6 +40,7 @@ def reference(
     neox: bool = False,
     fp8_out: bool = False,
     rope_first: bool = False,
+    workgroups: int = 0,
 ) -> tuple[Tensor | None, ...]:
     known, queries = (positions >= 0) & (positions < len(cos)), len(q_pe)
     turns = torch.complex(cos, sin)[positions * known] * known[:, None]

@@ -62,10 +62,4 @@ struct Eight {
   }
 };
 
-// The factor for `Eight::store`, from a static scale that may be absent.
-template <Dtype kDtype>
-WS_DEVICE float inverse_scale(const float* scale) {
-  return kDtype == Dtype::fp8_e4m3 && scale ? 1 / *scale : 1;
-}
-
 }  // namespace ws

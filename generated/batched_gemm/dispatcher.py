@@ -59,6 +59,7 @@ def batched_gemm(
     *,
     quantize_x: bool = False,
     fp8_out: bool = False,
+    workgroups: int = 0,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """out[t, h] = w[h] @ x[t, h]: a small product for each head, such as MLA's absorbed ones.
@@ -71,17 +72,19 @@ def batched_gemm(
         out_scale: fp32 [1], contiguous, 4-byte aligned, or None. The result is divided by it.
         quantize_x: Whether x is first quantised to w's format.
         fp8_out: Whether the result is FP8.
+        workgroups: How many count as filling the chip; 0 for its compute units.
 
     Returns, in new tensors or in those given under these names:
         out: 'fp8_e4m3' if fp8_out else dtype [tokens, heads, n], strided, 16-byte aligned.
     """
     checks.check_choice("quantize_x", quantize_x, (False, True))
     checks.check_choice("fp8_out", fp8_out, (False, True))
+    checks.check_range("workgroups", workgroups, 0, 2147483647, 1)
     k = _OPERANDS["x"].size(x, 2)
     checks.check_range("k", k, 32, 1024, 32)
     dtype = _OPERANDS["x"].dtype(x, _DTYPES, "bf16", "fp16")
     tokens = _OPERANDS["x"].size(x, 0)
-    checks.check_range("tokens", tokens, 0, 4000000, 1)
+    checks.check_range("tokens", tokens, 0, 2000000, 1)
     heads = _OPERANDS["x"].size(x, 1)
     checks.check_range("heads", heads, 0, 4096, 1)
     n = _OPERANDS["w"].size(w, 1)
@@ -107,17 +110,28 @@ def batched_gemm(
     kernel = _KERNELS.find(backend.target,
         {"n": n, "k": k, "dtype": dtype, "w_dtype": w_dtype, "quantize_x": quantize_x,
         "fp8_out": fp8_out})
-    many_tokens = kernel.plan.grid_constants["many_tokens"]
+    compute_units = kernel.plan.grid_constants["compute_units"]
+    wave_lanes = kernel.plan.grid_constants["wave_lanes"]
     out = _OPERANDS["out"].output(backend, out, _DTYPES['fp8_e4m3' if fp8_out else dtype],
         [tokens, heads, n])
-    _grid = (heads * ceil_div(n, 32 * max(4 // ceil_div(k, 128), 1)),
-        ceil_div(tokens, 16 if tokens < many_tokens else 64), 1)
+    across = int(max(4 // ceil_div(k, 128), 1))
+    narrow_grid = int(heads * ceil_div(tokens, 16) * ceil_div(n, 16 * across))
+    rounds = int(ceil_div(narrow_grid, workgroups or compute_units))
+    most_tiles = int(4 if wave_lanes == 64 else 3)
+    tiles = int(1 if rounds <= 4 or tokens <= 16 else 2 if rounds < 32 or tokens <= 32 else
+        most_tiles)
+    all_groups = int(ceil_div(n, across * (16 if rounds <= 1 else 32)))
+    groups = int(1 if tiles == 1 else max(min(rounds // (4 * tiles), all_groups), 1))
+    _grid = (heads, ceil_div(all_groups, groups), ceil_div(tokens, 16 * tiles))
     if min(_grid) > 0:
         _args = (x, w, tokens, _declared.stride(x, 0), _declared.stride(x, 1),
-            _declared.stride(w, 0), _declared.stride(w, 1), w_scale, block_scales, out_scale, out,
-            heads, _declared.stride(block_scales, 0), _declared.stride(block_scales, 1),
-            _declared.stride(out, 0), _declared.stride(out, 1))
+            _declared.stride(w, 0), _declared.stride(w, 1), groups, w_scale, block_scales,
+            out_scale, out, heads, workgroups, _declared.stride(block_scales, 0),
+            _declared.stride(block_scales, 1), _declared.stride(out, 0), _declared.stride(out, 1),
+            across, narrow_grid, rounds, most_tiles, tiles, all_groups)
+        _symbol = kernel.name + ("_narrow" if (rounds <= 1) else "_one" if (tiles == 1) else "_two"
+            if (tiles == 2) else "_most")
         _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args,
+        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
             starts_early=True))
     return out

@@ -118,7 +118,8 @@ def indexer_logits(
             _declared.stride(cache, 0), _declared.stride(page_table, 0), q, weights, out, queries,
             _declared.stride(q, 0), _declared.stride(q, 1), _declared.stride(q, 2),
             _declared.stride(weights, 0), _declared.stride(out, 0))
+        _symbol = kernel.name
         _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args,
+        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
             starts_early=True))
     return out

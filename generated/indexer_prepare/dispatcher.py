@@ -148,7 +148,8 @@ def indexer_prepare(
             int(bool(skip_padding)), _declared.stride(head_weights, 0), _declared.stride(cache, 0),
             _declared.stride(cos, 0), _declared.stride(sin, 0), _declared.stride(out, 0),
             _declared.stride(out, 1), _declared.stride(weights, 0))
+        _symbol = kernel.name
         _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args,
+        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
             starts_early=True))
     return out, weights

@@ -98,7 +98,8 @@ def indexer_topk(
         _args = (logits, lengths, rows, queries, width, _declared.stride(logits, 0), page_table,
             out, counts, candidates, counters, page_size, table_width,
             _declared.stride(page_table, 0), _declared.stride(out, 0))
+        _symbol = kernel.name
         _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args,
+        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
             starts_early=True))
     return out, counts

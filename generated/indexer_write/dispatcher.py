@@ -70,6 +70,7 @@ def indexer_write(
     _grid = (ceil_div(tokens, 8), 1, 1)
     if min(_grid) > 0:
         _args = (k, cache, slots, tokens, pages, _declared.stride(k, 0), _declared.stride(cache, 0))
+        _symbol = kernel.name
         _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args,
+        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
             starts_early=True))

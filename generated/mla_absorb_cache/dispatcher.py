@@ -34,8 +34,8 @@ _OPERANDS = {
     "kv": _declared.Operand("kv", ("pages", "page_size",
         "(kv_lora_rank + rope_dim) // (2 if kv_dtype == 'mxfp4' else 1)"), alignment=16,
         strided=True),
-    "slots": _declared.Operand("slots", ("tokens",), alignment=1),
-    "positions": _declared.Operand("positions", ("tokens",), alignment=1),
+    "slots": _declared.Operand("slots", ("tokens",), alignment=16),
+    "positions": _declared.Operand("positions", ("tokens",), alignment=16),
     "cos": _declared.Operand("cos", ("max_position", "rope_dim // 2"), alignment=16, strided=True),
     "sin": _declared.Operand("sin", ("max_position", "rope_dim // 2"), alignment=16, strided=True),
     "w_scale": _declared.Operand("w_scale", ("1",), alignment=4, when="w_dtype == 'fp8_e4m3'"),
@@ -108,6 +108,7 @@ def mla_absorb_cache(
     quantize_x: bool = False,
     neox: bool = False,
     fp8_out: bool = False,
+    workgroups: int = 0,
     out: torch.Tensor | None = None,
     k_pe_out: torch.Tensor | None = None,
 ) -> _Any:
@@ -123,9 +124,10 @@ def mla_absorb_cache(
         k_pe: dtype [tokens, rope_dim], strided, 16-byte aligned.
         kv: kv_dtype [pages, page_size, (kv_lora_rank + rope_dim) // (2 if kv_dtype == 'mxfp4'
             else 1)], strided, 16-byte aligned, written in place.
-        slots: int64 [tokens], contiguous. A token whose slot is outside kv is not cached.
-        positions: int64 [tokens], contiguous. Outside the tables, a token is not cached and its
-            rotated channels are 0.
+        slots: int64 [tokens], contiguous, 16-byte aligned. A token whose slot is outside kv is
+            not cached.
+        positions: int64 [tokens], contiguous, 16-byte aligned. Outside the tables, a token is
+            not cached and its rotated channels are 0.
         cos: table_dtype [max_position, rope_dim // 2], strided, 16-byte aligned.
         sin: table_dtype [max_position, rope_dim // 2], strided, 16-byte aligned.
         w_scale: fp32 [1], contiguous, 4-byte aligned, only if w_dtype == 'fp8_e4m3'.
@@ -139,6 +141,7 @@ def mla_absorb_cache(
         quantize_x: Whether q_nope is first quantised to w's format.
         neox: Whether pairs are half a row apart, not neighbours.
         fp8_out: Whether the queries leave as FP8.
+        workgroups: How many count as filling the chip; 0 for its compute units.
 
     Returns, in new tensors or in those given under these names:
         out: 'fp8_e4m3' if fp8_out else dtype [queries, heads, kv_lora_rank + rope_dim],
@@ -148,20 +151,21 @@ def mla_absorb_cache(
     checks.check_choice("quantize_x", quantize_x, (False, True))
     checks.check_choice("neox", neox, (False, True))
     checks.check_choice("fp8_out", fp8_out, (False, True))
+    checks.check_range("workgroups", workgroups, 0, 2147483647, 1)
     nope_dim = _OPERANDS["q_nope"].size(q_nope, 2)
     checks.check_range("nope_dim", nope_dim, 32, 256, 32)
     dtype = _OPERANDS["q_nope"].dtype(q_nope, _DTYPES, "bf16", "fp16")
     queries = _OPERANDS["q_nope"].size(q_nope, 0)
     checks.check_range("queries", queries, 0, 2147483647, 1)
     heads = _OPERANDS["q_nope"].size(q_nope, 1)
-    checks.check_range("heads", heads, 0, 4096, 1)
+    checks.check_range("heads", heads, 1, 4096, 1)
     rope_dim = _OPERANDS["q_pe"].size(q_pe, 2)
     checks.check_range("rope_dim", rope_dim, 32, 256, 32)
     w_dtype = _OPERANDS["w"].dtype(w, _DTYPES, "bf16", "fp16", "fp8_e4m3", "mxfp4")
     kv_lora_rank = _OPERANDS["w"].size(w, 1)
     checks.check_range("kv_lora_rank", kv_lora_rank, 32, 4096, 32)
     tokens = _OPERANDS["kv_c"].size(kv_c, 0)
-    checks.check_range("tokens", tokens, 0, 4000000, 1)
+    checks.check_range("tokens", tokens, 0, 2000000, 1)
     kv_dtype = _OPERANDS["kv"].dtype(kv, _DTYPES, "bf16", "fp16", "fp8_e4m3", "mxfp4")
     pages = _OPERANDS["kv"].size(kv, 0)
     checks.check_range("pages", pages, 0, 2147483647, 1)
@@ -208,28 +212,39 @@ def mla_absorb_cache(
         {"nope_dim": nope_dim, "w_dtype": w_dtype, "quantize_x": quantize_x,
         "kv_lora_rank": kv_lora_rank, "rope_dim": rope_dim, "dtype": dtype, "kv_dtype": kv_dtype,
         "table_dtype": table_dtype, "neox": neox, "fp8_out": fp8_out})
-    many_tokens = kernel.plan.grid_constants["many_tokens"]
+    compute_units = kernel.plan.grid_constants["compute_units"]
     wave_lanes = kernel.plan.grid_constants["wave_lanes"]
     out = _OPERANDS["out"].output(backend, out, _DTYPES['fp8_e4m3' if fp8_out else dtype],
         [queries, heads, kv_lora_rank + rope_dim])
     k_pe_out = _OPERANDS["k_pe_out"].output(backend, k_pe_out, _DTYPES[dtype], [tokens, rope_dim],
         when=keep_k_pe)
-    _grid = (heads * ceil_div(kv_lora_rank, 128 // ceil_div(nope_dim, 128)) +
-        (16 if tokens < many_tokens else 64) *
-        ceil_div(ceil_div(kv_lora_rank + rope_dim, 8 * wave_lanes) +
-        ceil_div(heads * rope_dim, 8 * wave_lanes), 4),
-        ceil_div(tokens, 16 if tokens < many_tokens else 64), 1)
+    across = int(4 // ceil_div(nope_dim, 128))
+    narrow_grid = int(heads * ceil_div(tokens, 16) * ceil_div(kv_lora_rank, 16 * across))
+    rounds = int(ceil_div(narrow_grid, workgroups or compute_units))
+    most_tiles = int(4 if wave_lanes == 64 else 3)
+    tiles = int(1 if rounds <= 4 or tokens <= 16 else 2 if rounds < 32 or tokens <= 32 else
+        most_tiles)
+    all_groups = int(ceil_div(kv_lora_rank, across * (16 if rounds <= 1 else 32)))
+    groups = int(1 if tiles == 1 else max(min(rounds // (4 * tiles), all_groups), 1))
+    product_rows = int(ceil_div(all_groups, groups))
+    key_waves = int(ceil_div(kv_lora_rank + rope_dim, 8 * wave_lanes))
+    parts = int(ceil_div(key_waves + ceil_div(heads * rope_dim, 8 * wave_lanes), 4))
+    _grid = (heads, product_rows + ceil_div(16 * parts, heads), ceil_div(tokens, 16 * tiles))
     if min(_grid) > 0:
-        _args = (slots, positions, tokens, heads, q_nope, q_pe, w, kv_c, k_pe, kv, cos, sin,
-            w_scale, block_scales, kv_scale, kv_block_scales, q_scale, out, k_pe_out, queries,
-            pages, page_size, max_position, int(bool(keep_k_pe)), _declared.stride(q_nope, 0),
-            _declared.stride(q_nope, 1), _declared.stride(q_pe, 0), _declared.stride(q_pe, 1),
-            _declared.stride(w, 0), _declared.stride(w, 1), _declared.stride(kv_c, 0),
-            _declared.stride(k_pe, 0), _declared.stride(kv, 0), _declared.stride(kv, 1),
-            _declared.stride(cos, 0), _declared.stride(sin, 0), _declared.stride(block_scales, 0),
-            _declared.stride(block_scales, 1), _declared.stride(kv_block_scales, 0),
-            _declared.stride(out, 0), _declared.stride(out, 1))
+        _args = (slots, positions, kv_scale, q_scale, tokens, queries, heads, product_rows, q_nope,
+            q_pe, w, kv_c, k_pe, kv, cos, sin, w_scale, block_scales, kv_block_scales, out,
+            k_pe_out, pages, page_size, max_position, workgroups, int(bool(keep_k_pe)),
+            _declared.stride(q_nope, 0), _declared.stride(q_nope, 1), _declared.stride(q_pe, 0),
+            _declared.stride(q_pe, 1), _declared.stride(w, 0), _declared.stride(w, 1),
+            _declared.stride(kv_c, 0), _declared.stride(k_pe, 0), _declared.stride(kv, 0),
+            _declared.stride(kv, 1), _declared.stride(cos, 0), _declared.stride(sin, 0),
+            _declared.stride(block_scales, 0), _declared.stride(block_scales, 1),
+            _declared.stride(kv_block_scales, 0), _declared.stride(out, 0),
+            _declared.stride(out, 1), across, narrow_grid, rounds, most_tiles, tiles, all_groups,
+            groups, key_waves, parts)
+        _symbol = kernel.name + ("_narrow" if (rounds <= 1) else "_one" if (tiles == 1) else "_two"
+            if (tiles == 2) else "_most")
         _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args,
+        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
             starts_early=True))
     return out, k_pe_out

@@ -20,16 +20,16 @@ KERNELS = Table[Plan]("mla_absorb_cache", Path(__file__).parent, ["gfx950", "sm_
 KERNELS.add("gfx950/mla_absorb_cache_w_bf16_kv_bf16.hip", dict(nope_dim=128, w_dtype="bf16",
     quantize_x=False, kv_lora_rank=512, rope_dim=64, dtype="bf16", kv_dtype="bf16",
     table_dtype="bf16", neox=False, fp8_out=False),
-    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(many_tokens=512, wave_lanes=64)))
+    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, wave_lanes=64)))
 KERNELS.add("gfx950/mla_absorb_cache_w_fp8_e4m3_qx_kv_fp8_e4m3_to_fp8.hip", dict(nope_dim=128,
     w_dtype="fp8_e4m3", quantize_x=True, kv_lora_rank=512, rope_dim=64, dtype="bf16",
     kv_dtype="fp8_e4m3", table_dtype="bf16", neox=False, fp8_out=True),
-    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(many_tokens=512, wave_lanes=64)))
+    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, wave_lanes=64)))
 KERNELS.add("sm_90/mla_absorb_cache_w_bf16_kv_bf16.hip", dict(nope_dim=128, w_dtype="bf16",
     quantize_x=False, kv_lora_rank=512, rope_dim=64, dtype="bf16", kv_dtype="bf16",
     table_dtype="bf16", neox=False, fp8_out=False),
-    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict(many_tokens=512, wave_lanes=32)))
+    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict(compute_units=132, wave_lanes=32)))
 KERNELS.add("sm_90/mla_absorb_cache_w_fp8_e4m3_qx_kv_fp8_e4m3_to_fp8.hip", dict(nope_dim=128,
     w_dtype="fp8_e4m3", quantize_x=True, kv_lora_rank=512, rope_dim=64, dtype="bf16",
     kv_dtype="fp8_e4m3", table_dtype="bf16", neox=False, fp8_out=True),
-    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict(many_tokens=512, wave_lanes=32)))
+    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict(compute_units=132, wave_lanes=32)))

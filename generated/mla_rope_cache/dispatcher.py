@@ -32,8 +32,8 @@ _OPERANDS = {
     "kv": _declared.Operand("kv", ("pages", "page_size",
         "(kv_lora_rank + rope_dim) // (2 if kv_dtype == 'mxfp4' else 1)"), alignment=16,
         strided=True),
-    "slots": _declared.Operand("slots", ("tokens",), alignment=1),
-    "positions": _declared.Operand("positions", ("tokens",), alignment=1),
+    "slots": _declared.Operand("slots", ("tokens",), alignment=16),
+    "positions": _declared.Operand("positions", ("tokens",), alignment=16),
     "cos": _declared.Operand("cos", ("max_position", "rope_dim // 2"), alignment=16, strided=True),
     "sin": _declared.Operand("sin", ("max_position", "rope_dim // 2"), alignment=16, strided=True),
     "kv_scale": _declared.Operand("kv_scale", ("1",), alignment=4, optional=True),
@@ -98,6 +98,7 @@ def mla_rope_cache(
     neox: bool = False,
     fp8_out: bool = False,
     rope_first: bool = False,
+    workgroups: int = 0,
     out: torch.Tensor | None = None,
     k_pe_out: torch.Tensor | None = None,
 ) -> _Any:
@@ -111,9 +112,10 @@ def mla_rope_cache(
         k_pe: dtype [tokens, rope_dim], strided, 16-byte aligned.
         kv: kv_dtype [pages, page_size, (kv_lora_rank + rope_dim) // (2 if kv_dtype == 'mxfp4'
             else 1)], strided, 16-byte aligned, written in place.
-        slots: int64 [tokens], contiguous. A token whose slot is outside kv is not cached.
-        positions: int64 [tokens], contiguous. Outside the tables, a token is not cached and its
-            rotated channels are 0.
+        slots: int64 [tokens], contiguous, 16-byte aligned. A token whose slot is outside kv is
+            not cached.
+        positions: int64 [tokens], contiguous, 16-byte aligned. Outside the tables, a token is
+            not cached and its rotated channels are 0.
         cos: table_dtype [max_position, rope_dim // 2], strided, 16-byte aligned.
         sin: table_dtype [max_position, rope_dim // 2], strided, 16-byte aligned.
         kv_scale: fp32 [1], contiguous, 4-byte aligned, or None. An FP8 cache is divided by it.
@@ -125,6 +127,7 @@ def mla_rope_cache(
         neox: Whether pairs are half a row apart, not neighbours.
         fp8_out: Whether the queries leave as FP8.
         rope_first: Whether rotated channels lead each row.
+        workgroups: How many count as filling the chip; 0 for its compute units.
 
     Returns, in new tensors or in those given under these names:
         out: 'fp8_e4m3' if fp8_out else dtype [queries, heads, kv_lora_rank + rope_dim],
@@ -134,6 +137,7 @@ def mla_rope_cache(
     checks.check_choice("neox", neox, (False, True))
     checks.check_choice("fp8_out", fp8_out, (False, True))
     checks.check_choice("rope_first", rope_first, (False, True))
+    checks.check_range("workgroups", workgroups, 0, 2147483647, 1)
     kv_lora_rank = _OPERANDS["q_nope"].size(q_nope, 2)
     checks.check_range("kv_lora_rank", kv_lora_rank, 32, 4096, 32)
     dtype = _OPERANDS["q_nope"].dtype(q_nope, _DTYPES, "bf16", "fp16")
@@ -176,23 +180,27 @@ def mla_rope_cache(
     kernel = _KERNELS.find(backend.target,
         {"kv_lora_rank": kv_lora_rank, "rope_dim": rope_dim, "dtype": dtype, "kv_dtype": kv_dtype,
         "table_dtype": table_dtype, "neox": neox, "fp8_out": fp8_out, "rope_first": rope_first})
+    compute_units = kernel.plan.grid_constants["compute_units"]
     wave_lanes = kernel.plan.grid_constants["wave_lanes"]
     out = _OPERANDS["out"].output(backend, out, _DTYPES['fp8_e4m3' if fp8_out else dtype],
         [queries, heads, kv_lora_rank + rope_dim])
     k_pe_out = _OPERANDS["k_pe_out"].output(backend, k_pe_out, _DTYPES[dtype], [tokens, rope_dim],
         when=keep_k_pe)
-    _grid = (tokens, ceil_div(ceil_div(kv_lora_rank + rope_dim, 8 * wave_lanes) * wave_lanes + heads
-        * (kv_lora_rank + rope_dim) // 8, 256), 1)
+    key_chunks = int(ceil_div(kv_lora_rank + rope_dim, 8 * wave_lanes) * wave_lanes)
+    parts = int(ceil_div(key_chunks + heads * (kv_lora_rank + rope_dim) // 8, 256))
+    span = int(1 if tokens * parts <= 4 * (workgroups or compute_units) else 4)
+    _grid = (ceil_div(tokens, span), parts, 1)
     if min(_grid) > 0:
-        _args = (slots, positions, q_nope, q_pe, kv_c, k_pe, kv, cos, sin, kv_scale,
-            kv_block_scales, q_scale, out, k_pe_out, tokens, queries, heads, pages, page_size,
-            max_position, int(bool(skip_padding)), int(bool(keep_k_pe)),
-            _declared.stride(q_nope, 0), _declared.stride(q_nope, 1), _declared.stride(q_pe, 0),
-            _declared.stride(q_pe, 1), _declared.stride(kv_c, 0), _declared.stride(k_pe, 0),
-            _declared.stride(kv, 0), _declared.stride(kv, 1), _declared.stride(cos, 0),
-            _declared.stride(sin, 0), _declared.stride(kv_block_scales, 0),
-            _declared.stride(out, 0), _declared.stride(out, 1))
+        _args = (slots, positions, kv_scale, q_scale, tokens, queries, q_nope, q_pe, kv_c, k_pe, kv,
+            cos, sin, kv_block_scales, out, k_pe_out, heads, pages, page_size, max_position,
+            workgroups, int(bool(skip_padding)), int(bool(keep_k_pe)), _declared.stride(q_nope, 0),
+            _declared.stride(q_nope, 1), _declared.stride(q_pe, 0), _declared.stride(q_pe, 1),
+            _declared.stride(kv_c, 0), _declared.stride(k_pe, 0), _declared.stride(kv, 0),
+            _declared.stride(kv, 1), _declared.stride(cos, 0), _declared.stride(sin, 0),
+            _declared.stride(kv_block_scales, 0), _declared.stride(out, 0),
+            _declared.stride(out, 1), key_chunks, parts, span)
+        _symbol = kernel.name + ("_one" if (span == 1) else "_four")
         _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args,
+        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
             starts_early=True))
     return out, k_pe_out

@@ -27,7 +27,7 @@ _OPERANDS = {
     "kv": _declared.Operand("kv", ("pages", "page_size",
         "(kv_lora_rank + rope_dim) // (2 if kv_dtype == 'mxfp4' else 1)"), alignment=16,
         strided=True),
-    "slots": _declared.Operand("slots", ("tokens",), alignment=1),
+    "slots": _declared.Operand("slots", ("tokens",), alignment=16),
     "kv_scale": _declared.Operand("kv_scale", ("1",), alignment=4, optional=True),
     "kv_block_scales": _declared.Operand("kv_block_scales",
         ("pages * page_size", "(kv_lora_rank + rope_dim) // 32"), alignment=1, strided=True,
@@ -57,7 +57,8 @@ def mla_write_cache(
         k_pe: dtype [tokens, rope_dim], strided, 16-byte aligned.
         kv: kv_dtype [pages, page_size, (kv_lora_rank + rope_dim) // (2 if kv_dtype == 'mxfp4'
             else 1)], strided, 16-byte aligned, written in place.
-        slots: int64 [tokens], contiguous. A token whose slot is outside kv is not cached.
+        slots: int64 [tokens], contiguous, 16-byte aligned. A token whose slot is outside kv is
+            not cached.
         kv_scale: fp32 [1], contiguous, 4-byte aligned, or None. An FP8 cache is divided by it.
         kv_block_scales: e8m0 [pages * page_size, (kv_lora_rank + rope_dim) // 32], strided,
             written in place, only if kv_dtype == 'mxfp4'.
@@ -92,6 +93,7 @@ def mla_write_cache(
         _args = (kv_c, k_pe, slots, _declared.stride(kv_c, 0), _declared.stride(k_pe, 0), kv,
             kv_scale, kv_block_scales, tokens, pages, page_size, _declared.stride(kv, 0),
             _declared.stride(kv, 1), _declared.stride(kv_block_scales, 0))
+        _symbol = kernel.name
         _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args,
+        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
             starts_early=True))

@@ -125,7 +125,8 @@ def moe_route(
         _args = (logits, bias, weights, ids, _declared.stride(logits, 0),
             _declared.stride(weights, 0), _declared.stride(ids, 0), shared_logits, tokens,
             float(scale), float(shared_weight), _declared.stride(shared_logits, 0))
+        _symbol = kernel.name
         _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args,
+        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
             starts_early=True))
     return weights, ids

@@ -194,7 +194,8 @@ def rms_norm(
             float(eps), float(eps2), int(bool(keep_normed)), _declared.stride(out, 0),
             _declared.stride(normed, 0), _declared.stride(out2, 0),
             _declared.stride(residual_out, 0))
+        _symbol = kernel.name
         _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, kernel.name, _grid, _threads, _lds_bytes, _args,
+        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
             starts_early=True))
     return out, scales, normed, out2, residual_out

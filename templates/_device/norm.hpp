@@ -27,9 +27,12 @@ class NormedRow {
       inputs_[pass] = x.load<u32x4>(2 * channel(pass));
       residuals_[pass] = residual.load<u32x4>(2 * channel(pass));
     }
+    // The weights are needed last, so no wave's should queue before another's values.
+    if constexpr (kPasses > 1) sync_workgroup();
 #pragma unroll
-    for (u32 pass = 0; pass < kPasses; ++pass)
+    for (u32 pass = 0; pass < kPasses; ++pass) {
       weights_[pass] = weight.load<u32x4>(2 * channel(pass));
+    }
     keep_order();
   }
 

@@ -43,7 +43,7 @@ def test_verify_turns_each_flag(options, capsys):
     assert main([*options, "verify"]) == 0
     report = capsys.readouterr().out
     assert "total_w4_bias" in report and "total_w3_int32" in report
-    assert report.count("sums, relative L2, keep_sums") == 2
+    assert report.count("sums, relative L2, keep_sums") == 2 * 2  # Kernels and variants.
 
 
 @pytest.mark.parametrize("compiles", [False, True])
@@ -95,6 +95,9 @@ def test_the_dispatcher_names_what_is_wrong_with_a_call(package):
             "launch.urgent = .*use the kernel's arguments: x, bias",
         ),
         ('"dtype", shape', "\"'int8' if biased else dtype\", shape", 'x.dtype = "int8": use one'),
+        ("rows - 1", "last_row - 1", "derived.last_row = .*last_row is not a number known"),
+        ("{ rows = 1 }", "{ rows = 0 }", "lone.verify.rows = 0: use a whole number from 1"),
+        ("several = {}", "", "variants.lone: each but the last needs a `when`"),
         ("scratch.partials", "scratch.counters", "launch.counters has this name"),
         ("width % 2", "width % 3", r"kernel\[0\].width = 4: a bias needs an even width"),
     ],

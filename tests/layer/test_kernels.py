@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import generated
-from codegen.harness.verification import measure
+from codegen.harness.verification import covering_workloads, measure
 from codegen.specs.loader import load_specs
 
 SHIPPED = Path(__file__).parents[2] / "specs"
@@ -49,11 +49,13 @@ def test_shipped_kernels_at_any_size(family, machine, tmp_path):
     (tmp_path / "a.toml").write_text((SHIPPED / family / "deepseek_r1.toml").read_text())
     kernels = kernels_in(tmp_path, machine)
 
-    @given(st.sampled_from(kernels), st.integers(1, 35), st.integers(0, 3), st.integers(1, 5))
+    @given(st.sampled_from(kernels), st.integers(1, 70), st.integers(0, 3), st.integers(1, 5))
     @settings(max_examples=4)
     def check(kernel, tokens, without_queries, heads):
         sizes = {"queries": max(tokens - without_queries, 0), "heads": heads, "page_size": heads}
-        assert_within_limits(generated, kernel, machine, tokens=tokens, **sizes)
+        assert_within_limits(
+            generated, kernel, machine, tokens=tokens, workgroups=tokens % 3, **sizes
+        )
 
     check()
 
@@ -66,7 +68,5 @@ def test_other_formats(family, machine, generate_package, tmp_path):
     (tmp_path / "a.toml").write_text(text)
     package = generate_package(text)
     for kernel in kernels_in(tmp_path, machine):
-        assert_within_limits(package, kernel, machine)
-        if "many_tokens" in kernel.family.manifest.hints:
-            many = {"tokens": 595, "queries": 530, "heads": 1, "pages": 200}
-            assert_within_limits(package, kernel, machine, **many)
+        for workload in covering_workloads(kernel):
+            assert_within_limits(package, kernel, machine, **vars(workload))

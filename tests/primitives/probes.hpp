@@ -96,6 +96,7 @@ PROBE(read_lane, read_lane(a, kWaveLanes - 3))
 
 // Memory. The buffers end after 1600 bytes, in the first workgroup's share of the inputs.
 PROBE(load_invariant, load_invariant(in + 16 + 4 * workgroup_x()))
+PROBE(load_uniform, load_uniform(in + 16 + 4 * workgroup_x()))
 PROBE(buffer_load, Buffer(in, 1600).load<u32x4, Cache::kReadOnce>(16 * i))
 PROBE(buffer_step, Buffer(in, 1600).load<u32x2>(8 * (i % 100), 64))
 PROBE(buffer_narrow, u32x4{Buffer(in, 1600).load<u8>(3 * i), Buffer(in, 1600).load<u16>(2 * i),

@@ -103,6 +103,7 @@ EXACT_INTEGERS = {
     "reduce_neighbours": lambda: list(map(over, WORDS.T, (2, 4, 8, 16))),
     "transpose_neighbours": lambda: WORDS.reshape(-1, 4, 4).swapaxes(1, 2).reshape(-1, 4).T,
     "load_invariant": lambda: [A[4 + INDEX // THREADS % 2]],
+    "load_uniform": lambda: [A[4 + INDEX // THREADS % 2]],
     "sync_workgroup": lambda: [A[INDEX ^ (THREADS - 1)]],
     "add_to_shared": lambda: [over(A, THREADS)],
     "hints": lambda: [A + (B >> 1 & 1) + (C >> 1 & 2)],

@@ -2,9 +2,9 @@
 // Template: templates/_device/batched/operands.hpp
 // The operands of a small product for each head, as a wave holds them in registers.
 //
-// A wave multiplies 16 tokens by 32 rows of weights over one K step. A sum does not depend on the
-// order of K, so a lane takes whichever 32 values let it read 16 bytes of weights at a time: four
-// chunks of eight. The rows are dealt so that its results are eight consecutive columns.
+// A wave multiplies 16 tokens by 16 or 32 rows of weights over one K step. A sum does not depend on
+// the order of K, so a lane takes whichever 32 values let it read 16 bytes of weights at a time:
+// four chunks of eight. The rows are dealt so that its results are consecutive columns.
 #pragma once
 
 #include "../eight.hpp"
@@ -17,12 +17,17 @@ struct Problem {
   Dtype dtype, w_dtype, out_dtype;
   bool quantize_x;  // To the weights' format.
   u32 threads;
+  u32 columns;  // A wave's: 16 or 32.
+  u32 tiles;    // Of tokens, that a wave keeps.
+
+  constexpr Problem with(u32 wave_columns, u32 wave_tiles) const {
+    return {n, k, dtype, w_dtype, out_dtype, quantize_x, threads, wave_columns, wave_tiles};
+  }
 };
 
-constexpr u32 kTokens = 16, kColumns = 32, kStep = 128;
+constexpr u32 kTokens = 16, kStep = 128;
 constexpr int kRowLanes = kWaveLanes / 4;         // The values of lane_row().
 constexpr int kLaneTokens = kTokens / kRowLanes;  // Token t of a lane is lane_row() + kRowLanes t.
-constexpr int kLaneRows = kColumns / kRowLanes;   // Of weights: one for each MMA tile.
 
 using Fp4 = quant::Quantizer<quant::ScaleRule::even, quant::Ties::even>;
 using Fp8 = quant::Fp8Quantizer<quant::Fp8Rule::reciprocal>;
@@ -58,12 +63,14 @@ struct Matrices {
 
 template <Problem P>
 struct Weights {
+  static constexpr int kLaneRows = P.columns / kRowLanes;  // One for each MMA tile.
+
   u32x4 words[kLaneRows][kLoads<P.w_dtype>] = {};
   u32 scales[kLaneRows] = {};  // Of MXFP4.
 
   static WS_DEVICE u32 row(int tile) {
     constexpr u32 kRun = kRowLanes / 4;  // Neighbouring columns that a lane gets from one MMA.
-    return lane_row() / kRun * 8 + tile * kRun + lane_row() % kRun;
+    return lane_row() / kRun * (P.columns / 4) + tile * kRun + lane_row() % kRun;
   }
 
   template <class Element>

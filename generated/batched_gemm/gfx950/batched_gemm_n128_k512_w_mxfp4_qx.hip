@@ -18,7 +18,7 @@ constexpr batched::Problem kProblem = {
 };
 
 WS_KERNEL(256)
-batched_gemm_n128_k512_w_mxfp4_qx(
+batched_gemm_n128_k512_w_mxfp4_qx_narrow(
     const ws::bf16* x,
     const ws::u8* w,
     int tokens,
@@ -26,23 +26,145 @@ batched_gemm_n128_k512_w_mxfp4_qx(
     ws::i64 x_stride1,
     ws::i64 w_stride0,
     ws::i64 w_stride1,
+    int groups,
     const float* w_scale,
     const ws::u8* block_scales,
     const float* out_scale,
     ws::bf16* out,
     int heads,
+    int workgroups,
     ws::i64 block_scales_stride0,
     ws::i64 block_scales_stride1,
     ws::i64 out_stride0,
-    ws::i64 out_stride1) {
-  const u32 span = tokens < 512 ? 16 : 64, first = workgroup_y() * span;
-  const batched::Workgroup<kProblem, batched::Product> workgroup = {
+    ws::i64 out_stride1,
+    int across,
+    int narrow_grid,
+    int rounds,
+    int most_tiles,
+    int tiles,
+    int all_groups) {
+  const batched::Workgroup<kProblem.with(16, 1), batched::Product> workgroup = {
       .x = {x, x_stride1, x_stride0},
       .w = {w, w_stride0, w_stride1},
       .block_scales = {block_scales, block_scales_stride0, block_scales_stride1},
       .out = {out, out_stride1, out_stride0},
       .w_scale = w_scale,
       .out_scale = out_scale,
+      .tokens = u32(tokens),
   };
-  workgroup.run(workgroup_x(), first, smaller(first + span, u32(tokens)));
+  workgroup.run(groups);
+}
+
+WS_KERNEL(256)
+batched_gemm_n128_k512_w_mxfp4_qx_one(
+    const ws::bf16* x,
+    const ws::u8* w,
+    int tokens,
+    ws::i64 x_stride0,
+    ws::i64 x_stride1,
+    ws::i64 w_stride0,
+    ws::i64 w_stride1,
+    int groups,
+    const float* w_scale,
+    const ws::u8* block_scales,
+    const float* out_scale,
+    ws::bf16* out,
+    int heads,
+    int workgroups,
+    ws::i64 block_scales_stride0,
+    ws::i64 block_scales_stride1,
+    ws::i64 out_stride0,
+    ws::i64 out_stride1,
+    int across,
+    int narrow_grid,
+    int rounds,
+    int most_tiles,
+    int tiles,
+    int all_groups) {
+  const batched::Workgroup<kProblem.with(32, 1), batched::Product> workgroup = {
+      .x = {x, x_stride1, x_stride0},
+      .w = {w, w_stride0, w_stride1},
+      .block_scales = {block_scales, block_scales_stride0, block_scales_stride1},
+      .out = {out, out_stride1, out_stride0},
+      .w_scale = w_scale,
+      .out_scale = out_scale,
+      .tokens = u32(tokens),
+  };
+  workgroup.run(groups);
+}
+
+WS_KERNEL(256)
+batched_gemm_n128_k512_w_mxfp4_qx_two(
+    const ws::bf16* x,
+    const ws::u8* w,
+    int tokens,
+    ws::i64 x_stride0,
+    ws::i64 x_stride1,
+    ws::i64 w_stride0,
+    ws::i64 w_stride1,
+    int groups,
+    const float* w_scale,
+    const ws::u8* block_scales,
+    const float* out_scale,
+    ws::bf16* out,
+    int heads,
+    int workgroups,
+    ws::i64 block_scales_stride0,
+    ws::i64 block_scales_stride1,
+    ws::i64 out_stride0,
+    ws::i64 out_stride1,
+    int across,
+    int narrow_grid,
+    int rounds,
+    int most_tiles,
+    int tiles,
+    int all_groups) {
+  const batched::Workgroup<kProblem.with(32, 2), batched::Product> workgroup = {
+      .x = {x, x_stride1, x_stride0},
+      .w = {w, w_stride0, w_stride1},
+      .block_scales = {block_scales, block_scales_stride0, block_scales_stride1},
+      .out = {out, out_stride1, out_stride0},
+      .w_scale = w_scale,
+      .out_scale = out_scale,
+      .tokens = u32(tokens),
+  };
+  workgroup.run(groups);
+}
+
+WS_KERNEL(256)
+batched_gemm_n128_k512_w_mxfp4_qx_most(
+    const ws::bf16* x,
+    const ws::u8* w,
+    int tokens,
+    ws::i64 x_stride0,
+    ws::i64 x_stride1,
+    ws::i64 w_stride0,
+    ws::i64 w_stride1,
+    int groups,
+    const float* w_scale,
+    const ws::u8* block_scales,
+    const float* out_scale,
+    ws::bf16* out,
+    int heads,
+    int workgroups,
+    ws::i64 block_scales_stride0,
+    ws::i64 block_scales_stride1,
+    ws::i64 out_stride0,
+    ws::i64 out_stride1,
+    int across,
+    int narrow_grid,
+    int rounds,
+    int most_tiles,
+    int tiles,
+    int all_groups) {
+  const batched::Workgroup<kProblem.with(32, 4), batched::Product> workgroup = {
+      .x = {x, x_stride1, x_stride0},
+      .w = {w, w_stride0, w_stride1},
+      .block_scales = {block_scales, block_scales_stride0, block_scales_stride1},
+      .out = {out, out_stride1, out_stride0},
+      .w_scale = w_scale,
+      .out_scale = out_scale,
+      .tokens = u32(tokens),
+  };
+  workgroup.run(groups);
 }

@@ -13,12 +13,12 @@ constexpr latent::Problem kProblem = {
     .kv_lora_rank = 512,
     .rope_dim = 64,
     .dtype = Dtype::bf16,
+    .kv_dtype = Dtype::bf16,
     .table_dtype = Dtype::bf16,
     .out_dtype = Dtype::bf16,
     .neox = false,
     .rope_first = false,
 };
-using Token = latent::Token<kProblem>;
 
 constexpr batched::Problem kProduct = {
     .n = kProblem.kv_lora_rank,
@@ -29,14 +29,17 @@ constexpr batched::Problem kProduct = {
     .quantize_x = false,
     .threads = 256,
 };
-using Workgroup = batched::Workgroup<kProduct, batched::Product>;
 
 WS_KERNEL(256)
-mla_absorb_cache_w_bf16_kv_bf16(
+mla_absorb_cache_w_bf16_kv_bf16_narrow(
     const ws::i64* slots,
     const ws::i64* positions,
+    const float* kv_scale,
+    const float* q_scale,
     int tokens,
+    int queries,
     int heads,
+    int product_rows,
     const ws::bf16* q_nope,
     const ws::bf16* q_pe,
     const ws::bf16* w,
@@ -47,15 +50,13 @@ mla_absorb_cache_w_bf16_kv_bf16(
     const ws::bf16* sin,
     const float* w_scale,
     const ws::u8* block_scales,
-    const float* kv_scale,
     ws::u8* kv_block_scales,
-    const float* q_scale,
     ws::bf16* out,
     ws::bf16* k_pe_out,
-    int queries,
     int pages,
     int page_size,
     int max_position,
+    int workgroups,
     int keep_k_pe,
     ws::i64 q_nope_stride0,
     ws::i64 q_nope_stride1,
@@ -73,37 +74,306 @@ mla_absorb_cache_w_bf16_kv_bf16(
     ws::i64 block_scales_stride1,
     ws::i64 kv_block_scales_stride0,
     ws::i64 out_stride0,
-    ws::i64 out_stride1) {
-  const u32 span_bits = tokens < 512 ? 4 : 6, span = 1 << span_bits;
-  const u32 first = workgroup_y() * span, products = heads * Workgroup::kForEachHead;
-  if (workgroup_x() < products) {
-    const Workgroup workgroup = {
+    ws::i64 out_stride1,
+    int across,
+    int narrow_grid,
+    int rounds,
+    int most_tiles,
+    int tiles,
+    int all_groups,
+    int groups,
+    int key_waves,
+    int parts) {
+  if (workgroup_y() < product_rows) {
+    const batched::Workgroup<kProduct.with(16, 1), batched::Product> workgroup = {
         .x = {q_nope, q_nope_stride1, q_nope_stride0},
         .w = {w, w_stride0, w_stride1},
         .block_scales = {block_scales, block_scales_stride0, block_scales_stride1},
         .out = {out, out_stride1, out_stride0},
         .w_scale = w_scale,
         .out_scale = nullptr,
+        .tokens = u32(queries),
     };
-    if (first < queries) workgroup.run(workgroup_x(), first, smaller(first + span, u32(queries)));
+    if (workgroup_z() * 1 * 16 < queries) workgroup.run(groups);
     return;
   }
 
-  const u32 index = workgroup_x() - products, token = first + (index & (span - 1));
-  const u32 chunk = (index >> span_bits) * 256 + thread_index();
-  wait_for_previous_launch();
-  allow_next_launch();
-  if (token >= tokens) return;
-  const i64 position = positions[token], slot = slots[token];
-  const Token work = {{{cos, cos_stride0}, {sin, sin_stride0}, position, u32(max_position)}, chunk};
-  if (work.has_key()) {
-    const latent::Cache<Dtype::bf16, 512 + 64> cache = {
-        kv, kv_stride0, kv_stride1, u32(pages), u32(page_size),
-        kv_scale, kv_block_scales, kv_block_scales_stride0};
-    return work.write_key(kv_c + token * kv_c_stride0, k_pe + token * k_pe_stride0, cache, slot,
-                          keep_k_pe ? k_pe_out + u64(token) * Token::kRope : nullptr);
+  // In the other rows, 16 workgroups in turn take the same chunks of `tiles` tokens each.
+  const latent::Tokens<kProblem> work = {
+      .positions = positions, .slots = slots,
+      .tokens = u32(tokens), .queries = u32(queries), .heads = u32(heads),
+      .cos = {cos, cos_stride0}, .sin = {sin, sin_stride0}, .max_position = u32(max_position),
+      .kv_c = {kv_c, kv_c_stride0}, .k_pe = {k_pe, k_pe_stride0},
+      .q_pe = {q_pe, q_pe_stride0, q_pe_stride1},
+      .cache = {kv, kv_stride0, kv_stride1, u32(pages), u32(page_size), kv_block_scales,
+                kv_block_scales_stride0},
+      .kv_scale = kv_scale, .q_scale = q_scale, .k_pe_out = k_pe_out,
+      .q_latent = {},
+      .out = {out, out_stride0, out_stride1}, .skip_padding = false,
+  };
+  const u32 index = (workgroup_y() - product_rows) * heads + workgroup_x();
+  const u32 first = (workgroup_z() * 16 + index % 16) * 1;
+  const u32 chunk = index / 16 * 256 + thread_index();
+  work.run<1>(first, chunk);
+}
+
+WS_KERNEL(256)
+mla_absorb_cache_w_bf16_kv_bf16_one(
+    const ws::i64* slots,
+    const ws::i64* positions,
+    const float* kv_scale,
+    const float* q_scale,
+    int tokens,
+    int queries,
+    int heads,
+    int product_rows,
+    const ws::bf16* q_nope,
+    const ws::bf16* q_pe,
+    const ws::bf16* w,
+    const ws::bf16* kv_c,
+    const ws::bf16* k_pe,
+    ws::bf16* kv,
+    const ws::bf16* cos,
+    const ws::bf16* sin,
+    const float* w_scale,
+    const ws::u8* block_scales,
+    ws::u8* kv_block_scales,
+    ws::bf16* out,
+    ws::bf16* k_pe_out,
+    int pages,
+    int page_size,
+    int max_position,
+    int workgroups,
+    int keep_k_pe,
+    ws::i64 q_nope_stride0,
+    ws::i64 q_nope_stride1,
+    ws::i64 q_pe_stride0,
+    ws::i64 q_pe_stride1,
+    ws::i64 w_stride0,
+    ws::i64 w_stride1,
+    ws::i64 kv_c_stride0,
+    ws::i64 k_pe_stride0,
+    ws::i64 kv_stride0,
+    ws::i64 kv_stride1,
+    ws::i64 cos_stride0,
+    ws::i64 sin_stride0,
+    ws::i64 block_scales_stride0,
+    ws::i64 block_scales_stride1,
+    ws::i64 kv_block_scales_stride0,
+    ws::i64 out_stride0,
+    ws::i64 out_stride1,
+    int across,
+    int narrow_grid,
+    int rounds,
+    int most_tiles,
+    int tiles,
+    int all_groups,
+    int groups,
+    int key_waves,
+    int parts) {
+  if (workgroup_y() < product_rows) {
+    const batched::Workgroup<kProduct.with(32, 1), batched::Product> workgroup = {
+        .x = {q_nope, q_nope_stride1, q_nope_stride0},
+        .w = {w, w_stride0, w_stride1},
+        .block_scales = {block_scales, block_scales_stride0, block_scales_stride1},
+        .out = {out, out_stride1, out_stride0},
+        .w_scale = w_scale,
+        .out_scale = nullptr,
+        .tokens = u32(queries),
+    };
+    if (workgroup_z() * 1 * 16 < queries) workgroup.run(groups);
+    return;
   }
-  if (token >= queries) return;
-  work.write_query({}, {q_pe + token * q_pe_stride0, q_pe_stride1}, heads,
-                   {out + token * out_stride0, out_stride1}, q_scale);
+
+  // In the other rows, 16 workgroups in turn take the same chunks of `tiles` tokens each.
+  const latent::Tokens<kProblem> work = {
+      .positions = positions, .slots = slots,
+      .tokens = u32(tokens), .queries = u32(queries), .heads = u32(heads),
+      .cos = {cos, cos_stride0}, .sin = {sin, sin_stride0}, .max_position = u32(max_position),
+      .kv_c = {kv_c, kv_c_stride0}, .k_pe = {k_pe, k_pe_stride0},
+      .q_pe = {q_pe, q_pe_stride0, q_pe_stride1},
+      .cache = {kv, kv_stride0, kv_stride1, u32(pages), u32(page_size), kv_block_scales,
+                kv_block_scales_stride0},
+      .kv_scale = kv_scale, .q_scale = q_scale, .k_pe_out = k_pe_out,
+      .q_latent = {},
+      .out = {out, out_stride0, out_stride1}, .skip_padding = false,
+  };
+  const u32 index = (workgroup_y() - product_rows) * heads + workgroup_x();
+  const u32 first = (workgroup_z() * 16 + index % 16) * 1;
+  const u32 chunk = index / 16 * 256 + thread_index();
+  work.run<1>(first, chunk);
+}
+
+WS_KERNEL(256)
+mla_absorb_cache_w_bf16_kv_bf16_two(
+    const ws::i64* slots,
+    const ws::i64* positions,
+    const float* kv_scale,
+    const float* q_scale,
+    int tokens,
+    int queries,
+    int heads,
+    int product_rows,
+    const ws::bf16* q_nope,
+    const ws::bf16* q_pe,
+    const ws::bf16* w,
+    const ws::bf16* kv_c,
+    const ws::bf16* k_pe,
+    ws::bf16* kv,
+    const ws::bf16* cos,
+    const ws::bf16* sin,
+    const float* w_scale,
+    const ws::u8* block_scales,
+    ws::u8* kv_block_scales,
+    ws::bf16* out,
+    ws::bf16* k_pe_out,
+    int pages,
+    int page_size,
+    int max_position,
+    int workgroups,
+    int keep_k_pe,
+    ws::i64 q_nope_stride0,
+    ws::i64 q_nope_stride1,
+    ws::i64 q_pe_stride0,
+    ws::i64 q_pe_stride1,
+    ws::i64 w_stride0,
+    ws::i64 w_stride1,
+    ws::i64 kv_c_stride0,
+    ws::i64 k_pe_stride0,
+    ws::i64 kv_stride0,
+    ws::i64 kv_stride1,
+    ws::i64 cos_stride0,
+    ws::i64 sin_stride0,
+    ws::i64 block_scales_stride0,
+    ws::i64 block_scales_stride1,
+    ws::i64 kv_block_scales_stride0,
+    ws::i64 out_stride0,
+    ws::i64 out_stride1,
+    int across,
+    int narrow_grid,
+    int rounds,
+    int most_tiles,
+    int tiles,
+    int all_groups,
+    int groups,
+    int key_waves,
+    int parts) {
+  if (workgroup_y() < product_rows) {
+    const batched::Workgroup<kProduct.with(32, 2), batched::Product> workgroup = {
+        .x = {q_nope, q_nope_stride1, q_nope_stride0},
+        .w = {w, w_stride0, w_stride1},
+        .block_scales = {block_scales, block_scales_stride0, block_scales_stride1},
+        .out = {out, out_stride1, out_stride0},
+        .w_scale = w_scale,
+        .out_scale = nullptr,
+        .tokens = u32(queries),
+    };
+    if (workgroup_z() * 2 * 16 < queries) workgroup.run(groups);
+    return;
+  }
+
+  // In the other rows, 16 workgroups in turn take the same chunks of `tiles` tokens each.
+  const latent::Tokens<kProblem> work = {
+      .positions = positions, .slots = slots,
+      .tokens = u32(tokens), .queries = u32(queries), .heads = u32(heads),
+      .cos = {cos, cos_stride0}, .sin = {sin, sin_stride0}, .max_position = u32(max_position),
+      .kv_c = {kv_c, kv_c_stride0}, .k_pe = {k_pe, k_pe_stride0},
+      .q_pe = {q_pe, q_pe_stride0, q_pe_stride1},
+      .cache = {kv, kv_stride0, kv_stride1, u32(pages), u32(page_size), kv_block_scales,
+                kv_block_scales_stride0},
+      .kv_scale = kv_scale, .q_scale = q_scale, .k_pe_out = k_pe_out,
+      .q_latent = {},
+      .out = {out, out_stride0, out_stride1}, .skip_padding = false,
+  };
+  const u32 index = (workgroup_y() - product_rows) * heads + workgroup_x();
+  const u32 first = (workgroup_z() * 16 + index % 16) * 2;
+  const u32 chunk = index / 16 * 256 + thread_index();
+  work.run<2>(first, chunk);
+}
+
+WS_KERNEL(256)
+mla_absorb_cache_w_bf16_kv_bf16_most(
+    const ws::i64* slots,
+    const ws::i64* positions,
+    const float* kv_scale,
+    const float* q_scale,
+    int tokens,
+    int queries,
+    int heads,
+    int product_rows,
+    const ws::bf16* q_nope,
+    const ws::bf16* q_pe,
+    const ws::bf16* w,
+    const ws::bf16* kv_c,
+    const ws::bf16* k_pe,
+    ws::bf16* kv,
+    const ws::bf16* cos,
+    const ws::bf16* sin,
+    const float* w_scale,
+    const ws::u8* block_scales,
+    ws::u8* kv_block_scales,
+    ws::bf16* out,
+    ws::bf16* k_pe_out,
+    int pages,
+    int page_size,
+    int max_position,
+    int workgroups,
+    int keep_k_pe,
+    ws::i64 q_nope_stride0,
+    ws::i64 q_nope_stride1,
+    ws::i64 q_pe_stride0,
+    ws::i64 q_pe_stride1,
+    ws::i64 w_stride0,
+    ws::i64 w_stride1,
+    ws::i64 kv_c_stride0,
+    ws::i64 k_pe_stride0,
+    ws::i64 kv_stride0,
+    ws::i64 kv_stride1,
+    ws::i64 cos_stride0,
+    ws::i64 sin_stride0,
+    ws::i64 block_scales_stride0,
+    ws::i64 block_scales_stride1,
+    ws::i64 kv_block_scales_stride0,
+    ws::i64 out_stride0,
+    ws::i64 out_stride1,
+    int across,
+    int narrow_grid,
+    int rounds,
+    int most_tiles,
+    int tiles,
+    int all_groups,
+    int groups,
+    int key_waves,
+    int parts) {
+  if (workgroup_y() < product_rows) {
+    const batched::Workgroup<kProduct.with(32, 4), batched::Product> workgroup = {
+        .x = {q_nope, q_nope_stride1, q_nope_stride0},
+        .w = {w, w_stride0, w_stride1},
+        .block_scales = {block_scales, block_scales_stride0, block_scales_stride1},
+        .out = {out, out_stride1, out_stride0},
+        .w_scale = w_scale,
+        .out_scale = nullptr,
+        .tokens = u32(queries),
+    };
+    if (workgroup_z() * 4 * 16 < queries) workgroup.run(groups);
+    return;
+  }
+
+  // In the other rows, 16 workgroups in turn take the same chunks of `tiles` tokens each.
+  const latent::Tokens<kProblem> work = {
+      .positions = positions, .slots = slots,
+      .tokens = u32(tokens), .queries = u32(queries), .heads = u32(heads),
+      .cos = {cos, cos_stride0}, .sin = {sin, sin_stride0}, .max_position = u32(max_position),
+      .kv_c = {kv_c, kv_c_stride0}, .k_pe = {k_pe, k_pe_stride0},
+      .q_pe = {q_pe, q_pe_stride0, q_pe_stride1},
+      .cache = {kv, kv_stride0, kv_stride1, u32(pages), u32(page_size), kv_block_scales,
+                kv_block_scales_stride0},
+      .kv_scale = kv_scale, .q_scale = q_scale, .k_pe_out = k_pe_out,
+      .q_latent = {},
+      .out = {out, out_stride0, out_stride1}, .skip_padding = false,
+  };
+  const u32 index = (workgroup_y() - product_rows) * heads + workgroup_x();
+  const u32 first = (workgroup_z() * 16 + index % 16) * 4;
+  const u32 chunk = index / 16 * 256 + thread_index();
+  work.run<4>(first, chunk);
 }

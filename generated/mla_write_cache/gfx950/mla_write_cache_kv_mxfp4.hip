@@ -31,8 +31,9 @@ mla_write_cache_kv_mxfp4(
   const u16* from = channel < kRank ? kv_c + token * kv_c_stride0 + channel
                                     : k_pe + token * k_pe_stride0 + (channel - kRank) % kRope;
   const Eight values = Eight::unpack<Dtype::bf16>(load<u32x4>(from));
-  const latent::Cache<Dtype::mxfp4, 512 + 64> cache = {
-      kv, kv_stride0, kv_stride1, u32(pages), u32(page_size),
-      kv_scale, kv_block_scales, kv_block_scales_stride0};
-  cache.write(slots[token], channel, values);
+  const latent::Cache<Dtype::mxfp4, kRank + kRope> cache =
+      {kv, kv_stride0, kv_stride1, u32(pages), u32(page_size), kv_block_scales,
+       kv_block_scales_stride0};
+  const i64 slot = load_uniform(slots + token);
+  cache.write(slot, channel, values, kv_scale ? 1 / load_uniform(kv_scale) : 1);
 }

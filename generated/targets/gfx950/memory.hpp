@@ -37,6 +37,12 @@ WS_DEVICE T load_invariant(const T* address) {
   return *(const __attribute__((address_space(4))) T*)address;
 }
 
+// The same where the launch may start early. All lanes must give one address.
+template <class T>
+WS_DEVICE T load_uniform(const T* address) {
+  return load_invariant(address);
+}
+
 // Adds to a word of LDS, atomically among the workgroup's threads. Returns the old value.
 WS_DEVICE u32 add_to_shared(u32& word, u32 value) {
   return __scoped_atomic_fetch_add(&word, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);

@@ -57,6 +57,12 @@ WS_DEVICE T load_invariant(const T* address) {
   return __ldg(address);
 }
 
+// An ordinary load, since a non-coherent one could be hoisted above `wait_for_previous_launch`.
+template <class T>
+WS_DEVICE T load_uniform(const T* address) {
+  return *address;
+}
+
 WS_DEVICE u32 add_to_shared(u32& word, u32 value) { return atomicAdd(&word, value); }
 
 // Starts bringing a line into L2.

@@ -1,4 +1,4 @@
-// One K step of a wave's product. The weights are the MFMA's first operand, in two tiles.
+// One K step of a wave's product. The weights are the MFMA's first operand, in one or two tiles.
 #pragma once
 
 #include "../operands.hpp"
@@ -9,37 +9,44 @@ struct Product {
   // Launches never overlap here, so there is no wait to fill.
   static WS_DEVICE void prefetch(const void*) {}
 
+  // A tile of tokens as the MFMA takes it.
   template <Problem P>
-  static WS_DEVICE void run(const Weights<P>& w, const Activations<P> (&x)[1], Eight (&sums)[1]) {
+  static WS_DEVICE auto operand(const Activations<P> (&x)[1]) {
+    if constexpr (!P.quantize_x) return x[0];
+    else if constexpr (P.w_dtype == Dtype::mxfp4) return Fp4::in_neighbours(x[0].for_fp4().chunks);
+    else return x[0].to_fp8();
+  }
+
+  template <Problem P, class Operand>
+  static WS_DEVICE void run(const Weights<P>& w, const Operand& x, Eight (&sums)[1]) {
+    constexpr int kCount = P.columns / 16;
     f32x4(&tiles)[2] = sums[0].halves;
     tiles[0] = tiles[1] = f32x4(0);
     float scale = 1;
     if constexpr (!P.quantize_x) {
 #pragma unroll
-      for (int n = 0; n < 8; ++n) {
-        const u32x4 a = widened(w, n % 2, n / 2), b = x[0].chunks[n / 2];
-        tiles[n % 2] = P.dtype == Dtype::bf16 ? mfma_f32_16x16x32_bf16(a, b, tiles[n % 2])
-                                              : mfma_f32_16x16x32_f16(a, b, tiles[n % 2]);
-        if (n % 2 && n < 7) space_chain<4, 2>();
+      for (int n = 0; n < 4 * kCount; ++n) {
+        const u32x4 a = widened(w, n % kCount, n / kCount), b = x.chunks[n / kCount];
+        f32x4& tile = tiles[n % kCount];
+        if (n > 0 && n % kCount == 0) space_chain<4, kCount>();
+        tile = P.dtype == Dtype::bf16 ? mfma_f32_16x16x32_bf16(a, b, tile)
+                                      : mfma_f32_16x16x32_f16(a, b, tile);
       }
     } else if constexpr (P.w_dtype == Dtype::mxfp4) {
-      const auto block = Fp4::in_neighbours(x[0].for_fp4().chunks);
 #pragma unroll
-      for (int n = 0; n < 2; ++n) {
-        tiles[n] = mfma_scale_f32_16x16x128_f8f6f4(w.words[n][0], w.scales[n], block.codes,
-                                                   block.scale, tiles[n]);
+      for (int n = 0; n < kCount; ++n) {
+        tiles[n] =
+            mfma_scale_f32_16x16x128_f8f6f4(w.words[n][0], w.scales[n], x.codes, x.scale, tiles[n]);
       }
     } else {
-      const auto group = x[0].to_fp8();
       u32x8 codes;
 #pragma unroll
-      for (int n = 0; n < 8; ++n) codes[n] = group.codes[n];
+      for (int n = 0; n < 8; ++n) codes[n] = x.codes[n];
 #pragma unroll
-      for (int n = 0; n < 2; ++n) {
-        tiles[n] = mfma_scale_f32_16x16x128_f8f6f4(join(w.words[n][0], w.words[n][1]), kUnitScale,
-                                                   codes, kUnitScale, tiles[n]);
+      for (int n = 0; n < kCount; ++n) {
+        tiles[n] = mfma_f32_16x16x128_fp8(join(w.words[n][0], w.words[n][1]), codes, tiles[n]);
       }
-      scale = group.scale.value;
+      scale = x.scale.value;
     }
     // Branches follow. clang could sink an MFMA into one, and counts too few wait states across.
     pin(tiles[0]), pin(tiles[1]);

@@ -1,5 +1,5 @@
 // One K step of a wave's product, on 16-bit MMAs. The tokens are the first operand and the weights
-// the second, in four tiles. Quantised operands are widened exactly.
+// the second, in tiles of 8 rows. Quantised operands are widened exactly.
 #pragma once
 
 #include "../operands.hpp"
@@ -9,16 +9,29 @@ namespace ws::batched {
 struct Product {
   static WS_DEVICE void prefetch(const void* weights) { ws::prefetch(weights); }
 
+  // A tile of tokens as the MMA takes it.
   template <Problem P>
-  static WS_DEVICE void run(const Weights<P>& w, const Activations<P> (&x)[2], Eight (&sums)[2]) {
-    float scales[2] = {1, 1};
-    const Activations<P> upper = operand(x[0], scales[0]), lower = operand(x[1], scales[1]);
+  struct Operand {
+    Activations<P> rows[2];
+    float scales[2];
+  };
+
+  template <Problem P>
+  static WS_DEVICE Operand<P> operand(const Activations<P> (&x)[2]) {
+    Operand<P> result = {.scales = {1, 1}};
 #pragma unroll
-    for (int tile = 0; tile < 4; ++tile) {
+    for (int n = 0; n < 2; ++n) result.rows[n] = converted(x[n], result.scales[n]);
+    return result;
+  }
+
+  template <Problem P>
+  static WS_DEVICE void run(const Weights<P>& w, const Operand<P>& x, Eight (&sums)[2]) {
+#pragma unroll
+    for (int tile = 0; tile < P.columns / 8; ++tile) {
       f32x4 sum = 0;
 #pragma unroll
       for (int n = 0; n < 8; ++n) {
-        const u32x4 top = upper.chunks[n / 2], bottom = lower.chunks[n / 2];
+        const u32x4 top = x.rows[0].chunks[n / 2], bottom = x.rows[1].chunks[n / 2];
         const u32x4 row = widened(w, tile, n / 2);
         const int i = n % 2 * 2;
         const u32x4 a = {top[i], bottom[i], top[i + 1], bottom[i + 1]};
@@ -28,7 +41,7 @@ struct Product {
       }
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
-        sums[n / 2].halves[tile / 2][tile % 2 * 2 + n % 2] = sum[n] * scales[n / 2];
+        sums[n / 2].halves[tile / 2][tile % 2 * 2 + n % 2] = sum[n] * x.scales[n / 2];
       }
     }
   }
@@ -40,7 +53,7 @@ struct Product {
                                                                : P.dtype;
 
   template <Problem P>
-  static WS_DEVICE Activations<P> operand(Activations<P> x, float& scale) {
+  static WS_DEVICE Activations<P> converted(Activations<P> x, float& scale) {
     if constexpr (P.w_dtype == Dtype::mxfp4) {
       x = x.for_fp4();
       const u32 block_scale = Fp4::scale_for(quant::peak_of(x.chunks));
