@@ -254,8 +254,8 @@ LIMITS: dict[str, list[Limit]] = {
         Limit("ceil_div(hidden, 256) * 8 if layout == 'shuffled' else tokens if layout == "
             "'transposed' else hidden // (32 if quantize == 'mxfp4' else group_size or " "hidden)",
             range(0, 9223372036854775807), given={'tokens': 5}),
-        Limit("ceil_div(tokens, 256) * 256 if layout == 'shuffled' else tokens",
-            range(0, 9223372036854775807), given={'tokens': 5}),
+        Limit("31 * ceil_div(tokens, 32) + 8 * ceil_div(tokens, 256) if layout == 'shuffled' "
+            "else tokens", range(0, 9223372036854775807), given={'tokens': 5}),
         Limit("2 if hidden2 else 1", range(0, 9223372036854775807)),
         Limit("min(most_threads, ceil_div(max(hidden, hidden2), 8 * wave_lanes) * wave_lanes)",
             range(64, 1025, 64), "gfx950", given={'most_threads': 512, 'wave_lanes': 64}),

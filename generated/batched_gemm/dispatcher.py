@@ -114,21 +114,21 @@ def batched_gemm(
     wave_lanes = kernel.plan.grid_constants["wave_lanes"]
     out = _OPERANDS["out"].output(backend, out, _DTYPES['fp8_e4m3' if fp8_out else dtype],
         [tokens, heads, n])
-    across = int(max(4 // ceil_div(k, 128), 1))
-    narrow_grid = int(heads * ceil_div(tokens, 16) * ceil_div(n, 16 * across))
-    rounds = int(ceil_div(narrow_grid, workgroups or compute_units))
-    most_tiles = int(4 if wave_lanes == 64 else 3)
-    tiles = int(1 if rounds <= 4 or tokens <= 16 else 2 if rounds < 32 or tokens <= 32 else
-        most_tiles)
-    all_groups = int(ceil_div(n, across * (16 if rounds <= 1 else 32)))
-    groups = int(1 if tiles == 1 else max(min(rounds // (4 * tiles), all_groups), 1))
+    across = max(4 // ceil_div(k, 128), 1)
+    narrow_grid = heads * ceil_div(tokens, 16) * ceil_div(n, 16 * across)
+    rounds = ceil_div(narrow_grid, workgroups or compute_units)
+    most_tiles = 4 if wave_lanes == 64 else 3
+    tiles = 1 if rounds <= 4 or tokens <= 16 else 2 if rounds < 32 or tokens <= 32 else most_tiles
+    all_groups = ceil_div(n, across * (16 if rounds <= 1 else 32))
+    groups = 1 if tiles == 1 else max(min(rounds // (4 * tiles), all_groups), 1)
     _grid = (heads, ceil_div(all_groups, groups), ceil_div(tokens, 16 * tiles))
     if min(_grid) > 0:
         _args = (x, w, tokens, _declared.stride(x, 0), _declared.stride(x, 1),
-            _declared.stride(w, 0), _declared.stride(w, 1), groups, w_scale, block_scales,
+            _declared.stride(w, 0), _declared.stride(w, 1), int(groups), w_scale, block_scales,
             out_scale, out, heads, workgroups, _declared.stride(block_scales, 0),
             _declared.stride(block_scales, 1), _declared.stride(out, 0), _declared.stride(out, 1),
-            across, narrow_grid, rounds, most_tiles, tiles, all_groups)
+            int(across), int(narrow_grid), int(rounds), int(most_tiles), int(tiles),
+            int(all_groups))
         _symbol = kernel.name + ("_narrow" if (rounds <= 1) else "_one" if (tiles == 1) else "_two"
             if (tiles == 2) else "_most")
         _threads, _lds_bytes, _ = kernel.plan

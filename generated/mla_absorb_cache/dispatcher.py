@@ -218,21 +218,20 @@ def mla_absorb_cache(
         [queries, heads, kv_lora_rank + rope_dim])
     k_pe_out = _OPERANDS["k_pe_out"].output(backend, k_pe_out, _DTYPES[dtype], [tokens, rope_dim],
         when=keep_k_pe)
-    across = int(4 // ceil_div(nope_dim, 128))
-    narrow_grid = int(heads * ceil_div(tokens, 16) * ceil_div(kv_lora_rank, 16 * across))
-    rounds = int(ceil_div(narrow_grid, workgroups or compute_units))
-    most_tiles = int(4 if wave_lanes == 64 else 3)
-    tiles = int(1 if rounds <= 4 or tokens <= 16 else 2 if rounds < 32 or tokens <= 32 else
-        most_tiles)
-    all_groups = int(ceil_div(kv_lora_rank, across * (16 if rounds <= 1 else 32)))
-    groups = int(1 if tiles == 1 else max(min(rounds // (4 * tiles), all_groups), 1))
-    product_rows = int(ceil_div(all_groups, groups))
-    key_waves = int(ceil_div(kv_lora_rank + rope_dim, 8 * wave_lanes))
-    parts = int(ceil_div(key_waves + ceil_div(heads * rope_dim, 8 * wave_lanes), 4))
+    across = 4 // ceil_div(nope_dim, 128)
+    narrow_grid = heads * ceil_div(tokens, 16) * ceil_div(kv_lora_rank, 16 * across)
+    rounds = ceil_div(narrow_grid, workgroups or compute_units)
+    most_tiles = 4 if wave_lanes == 64 else 3
+    tiles = 1 if rounds <= 4 or tokens <= 16 else 2 if rounds < 32 or tokens <= 32 else most_tiles
+    all_groups = ceil_div(kv_lora_rank, across * (16 if rounds <= 1 else 32))
+    groups = 1 if tiles == 1 else max(min(rounds // (4 * tiles), all_groups), 1)
+    product_rows = ceil_div(all_groups, groups)
+    key_waves = ceil_div(kv_lora_rank + rope_dim, 8 * wave_lanes)
+    parts = ceil_div(key_waves + ceil_div(heads * rope_dim, 8 * wave_lanes), 4)
     _grid = (heads, product_rows + ceil_div(16 * parts, heads), ceil_div(tokens, 16 * tiles))
     if min(_grid) > 0:
-        _args = (slots, positions, kv_scale, q_scale, tokens, queries, heads, product_rows, q_nope,
-            q_pe, w, kv_c, k_pe, kv, cos, sin, w_scale, block_scales, kv_block_scales, out,
+        _args = (slots, positions, kv_scale, q_scale, tokens, queries, heads, int(product_rows),
+            q_nope, q_pe, w, kv_c, k_pe, kv, cos, sin, w_scale, block_scales, kv_block_scales, out,
             k_pe_out, pages, page_size, max_position, workgroups, int(bool(keep_k_pe)),
             _declared.stride(q_nope, 0), _declared.stride(q_nope, 1), _declared.stride(q_pe, 0),
             _declared.stride(q_pe, 1), _declared.stride(w, 0), _declared.stride(w, 1),
@@ -240,8 +239,8 @@ def mla_absorb_cache(
             _declared.stride(kv, 1), _declared.stride(cos, 0), _declared.stride(sin, 0),
             _declared.stride(block_scales, 0), _declared.stride(block_scales, 1),
             _declared.stride(kv_block_scales, 0), _declared.stride(out, 0),
-            _declared.stride(out, 1), across, narrow_grid, rounds, most_tiles, tiles, all_groups,
-            groups, key_waves, parts)
+            _declared.stride(out, 1), int(across), int(narrow_grid), int(rounds), int(most_tiles),
+            int(tiles), int(all_groups), int(groups), int(key_waves), int(parts))
         _symbol = kernel.name + ("_narrow" if (rounds <= 1) else "_one" if (tiles == 1) else "_two"
             if (tiles == 2) else "_most")
         _threads, _lds_bytes, _ = kernel.plan

@@ -186,9 +186,9 @@ def mla_rope_cache(
         [queries, heads, kv_lora_rank + rope_dim])
     k_pe_out = _OPERANDS["k_pe_out"].output(backend, k_pe_out, _DTYPES[dtype], [tokens, rope_dim],
         when=keep_k_pe)
-    key_chunks = int(ceil_div(kv_lora_rank + rope_dim, 8 * wave_lanes) * wave_lanes)
-    parts = int(ceil_div(key_chunks + heads * (kv_lora_rank + rope_dim) // 8, 256))
-    span = int(1 if tokens * parts <= 4 * (workgroups or compute_units) else 4)
+    key_chunks = ceil_div(kv_lora_rank + rope_dim, 8 * wave_lanes) * wave_lanes
+    parts = ceil_div(key_chunks + heads * (kv_lora_rank + rope_dim) // 8, 256)
+    span = 1 if tokens * parts <= 4 * (workgroups or compute_units) else 4
     _grid = (ceil_div(tokens, span), parts, 1)
     if min(_grid) > 0:
         _args = (slots, positions, kv_scale, q_scale, tokens, queries, q_nope, q_pe, kv_c, k_pe, kv,
@@ -198,7 +198,7 @@ def mla_rope_cache(
             _declared.stride(kv_c, 0), _declared.stride(k_pe, 0), _declared.stride(kv, 0),
             _declared.stride(kv, 1), _declared.stride(cos, 0), _declared.stride(sin, 0),
             _declared.stride(kv_block_scales, 0), _declared.stride(out, 0),
-            _declared.stride(out, 1), key_chunks, parts, span)
+            _declared.stride(out, 1), int(key_chunks), int(parts), int(span))
         _symbol = kernel.name + ("_one" if (span == 1) else "_four")
         _threads, _lds_bytes, _ = kernel.plan
         backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,

@@ -36,7 +36,7 @@ _OPERANDS = {
         "or hidden) if layout == 'transposed' else tokens",
         "ceil_div(hidden, 256) * 8 if layout == 'shuffled' else tokens if layout == "
         "'transposed' else hidden // (32 if quantize == 'mxfp4' else group_size or " "hidden)"),
-        alignment=1, when="quantize != 'none'"),
+        alignment=16, when="quantize != 'none'"),
     "normed": _declared.Operand("normed", ("tokens", "hidden"), alignment=16, strided=True,
         when="keep_normed"),
     "out2": _declared.Operand("out2", ("tokens", "hidden2"), alignment=16, strided=True,
@@ -124,7 +124,7 @@ def rms_norm(
             == 'shuffled' else hidden // (group_size or hidden) if layout == 'transposed' else
             tokens, ceil_div(hidden, 256) * 8 if layout == 'shuffled' else tokens if layout ==
             'transposed' else hidden // (32 if quantize == 'mxfp4' else group_size or hidden)],
-            contiguous, only if quantize != 'none'.
+            contiguous, 16-byte aligned, only if quantize != 'none'.
         normed: dtype [tokens, hidden], strided, 16-byte aligned, only if keep_normed.
         out2: dtype [tokens, hidden2], strided, 16-byte aligned, only if hidden2 > 0; it may be
             x2.
@@ -186,12 +186,12 @@ def rms_norm(
         when=hidden2 > 0)
     residual_out = _OPERANDS["residual_out"].output(backend, residual_out, _DTYPES[dtype],
         [tokens, hidden], when=residual is not None)
-    _grid = (ceil_div(tokens, 256) * 256 if layout == 'shuffled' else tokens, 2 if hidden2 else 1,
-        1)
+    _grid = (31 * ceil_div(tokens, 32) + 8 * ceil_div(tokens, 256) if layout == 'shuffled' else
+        tokens, 2 if hidden2 else 1, 1)
     if min(_grid) > 0:
-        _args = (x, weight, residual, x2, _declared.stride(x, 0), _declared.stride(residual, 0),
-            _declared.stride(x2, 0), weight2, out, scales, normed, out2, residual_out, tokens,
-            float(eps), float(eps2), int(bool(keep_normed)), _declared.stride(out, 0),
+        _args = (x, weight, residual, tokens, _declared.stride(x, 0), _declared.stride(residual, 0),
+            x2, weight2, out, scales, normed, out2, residual_out, float(eps), float(eps2),
+            int(bool(keep_normed)), _declared.stride(x2, 0), _declared.stride(out, 0),
             _declared.stride(normed, 0), _declared.stride(out2, 0),
             _declared.stride(residual_out, 0))
         _symbol = kernel.name

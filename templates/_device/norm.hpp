@@ -10,6 +10,37 @@
 
 namespace ws {
 
+// A workgroup's row of shuffled MXFP4 scales. Their rows are padded to 256 and their blocks to 8.
+template <u32 kBlocks, u32 kThreads>
+struct ShuffledScales {
+  static constexpr u32 kPadded = ceil_div(kBlocks, 8) * 8, kBandBytes = 32 * kPadded;
+
+  u8* scales;
+  u32 row;
+
+  WS_DEVICE u8* operator()(u32 block) const {
+    const u32 in_band = quant::shuffled_scale_offset(row % 32, block, kBlocks);
+    return scales + u64(row / 32) * kBandBytes + in_band;
+  }
+
+  WS_DEVICE void zero_from(u32 first) const {
+    if (first == kPadded) return;
+    for (u32 block = first + thread_index(); block < kPadded; block += kThreads)
+      *(*this)(block) = 0;
+  }
+
+  // For a workgroup past the last of `rows`. The first ones take the rows that complete a band of
+  // 32, and the others a whole band each, which is contiguous.
+  WS_DEVICE void zero_padding(u32 rows) const {
+    const u32 bands = ceil_div(rows, 32);
+    if (row < 32 * bands) return zero_from(0);
+    u8* band = scales + u64(bands + row - 32 * bands) * kBandBytes;
+    for (u32 at = 16 * thread_index(); at < kBandBytes; at += 16 * kThreads) {
+      store(band + at, u32x4(0));
+    }
+  }
+};
+
 template <Dtype kDtype, u32 kWidth, u32 kThreads>
 class NormedRow {
  public:
