@@ -34,6 +34,7 @@ class Plan(NamedTuple):
     few_tokens: int = 0  # Up to this many, `prepare_few` stands in for `prepare`.
     row_multiple: int = 1  # If more, rows of activations are padded to it and x is always copied.
     xcds: int = 0  # If given, down's grid is laid out by XCD and may split the M tiles.
+    octets: int = 1  # Of x, that each thread of `prepare` quantises.
     shares_h_scales: bool = False  # Whether gate_up needs counters, and room for h as bf16.
 
     @staticmethod
@@ -64,58 +65,71 @@ KERNELS.add("gfx950/moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clam
     dict(experts=128, top_k=4, hidden=2880, intermediate=2880, layout="shuffled",
     scale_rule="rceil", ties="even", activation="swiglu_clamped", bias=True, a_dtype="bf16"),
     Plan(operand_bits=16, gate_up_workgroups=256, window_tokens=1024, small=Tier(sorts=1,
-    gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=448, down_workgroups=96),
-    medium=Tier(sorts=0, gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=448,
-    down_workgroups=96), large=Tier(sorts=0, gate_up_rows=16, gate_up_threads=512, down_rows=32,
-    down_threads=448, down_workgroups=96), huge=Tier(sorts=0, gate_up_rows=80, gate_up_threads=512,
-    down_rows=32, down_threads=448, down_workgroups=96), few_tokens=512, xcds=8))
+    gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=512, down_workgroups=256,
+    grouped=1), medium=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16,
+    down_threads=512, down_workgroups=256, grouped=1), large=Tier(sorts=0, gate_up_rows=32,
+    gate_up_threads=512, down_rows=32, down_threads=512, down_workgroups=256, grouped=1),
+    huge=Tier(sorts=0, gate_up_rows=80, gate_up_threads=512, down_rows=80, down_threads=512,
+    down_workgroups=256, grouped=1), few_tokens=512, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interleave_pad128x192.hip",
     dict(experts=128, top_k=4, hidden=3072, intermediate=3072, layout="shuffled",
     scale_rule="rceil", ties="even", activation="swiglu_clamped", bias=True, a_dtype="bf16",
     gate_mode="interleave", hidden_pad=128, intermediate_pad=192), Plan(operand_bits=16,
     gate_up_workgroups=256, window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16,
-    gate_up_threads=512, down_rows=16, down_threads=448, down_workgroups=96), medium=Tier(sorts=0,
-    gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=448, down_workgroups=96),
-    large=Tier(sorts=0, gate_up_rows=16, gate_up_threads=512, down_rows=32, down_threads=448,
-    down_workgroups=96), huge=Tier(sorts=0, gate_up_rows=80, gate_up_threads=512, down_rows=32,
-    down_threads=448, down_workgroups=96), few_tokens=512, xcds=8))
+    gate_up_threads=512, down_rows=16, down_threads=512, down_workgroups=256, grouped=1),
+    medium=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=512,
+    down_workgroups=256, grouped=1), large=Tier(sorts=0, gate_up_rows=32, gate_up_threads=512,
+    down_rows=32, down_threads=512, down_workgroups=256, grouped=1), huge=Tier(sorts=0,
+    gate_up_rows=80, gate_up_threads=512, down_rows=80, down_threads=512, down_workgroups=256,
+    grouped=1), few_tokens=512, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interleave_pad192x192.hip",
     dict(experts=128, top_k=4, hidden=3072, intermediate=3072, layout="shuffled",
     scale_rule="rceil", ties="even", activation="swiglu_clamped", bias=True, a_dtype="bf16",
     gate_mode="interleave", hidden_pad=192, intermediate_pad=192), Plan(operand_bits=16,
     gate_up_workgroups=256, window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16,
-    gate_up_threads=512, down_rows=16, down_threads=448, down_workgroups=96), medium=Tier(sorts=0,
-    gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=448, down_workgroups=96),
-    large=Tier(sorts=0, gate_up_rows=16, gate_up_threads=512, down_rows=32, down_threads=448,
-    down_workgroups=96), huge=Tier(sorts=0, gate_up_rows=80, gate_up_threads=512, down_rows=32,
-    down_threads=448, down_workgroups=96), few_tokens=512, xcds=8))
+    gate_up_threads=512, down_rows=16, down_threads=512, down_workgroups=256, grouped=1),
+    medium=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=512,
+    down_workgroups=256, grouped=1), large=Tier(sorts=0, gate_up_rows=32, gate_up_threads=512,
+    down_rows=32, down_threads=512, down_workgroups=256, grouped=1), huge=Tier(sorts=0,
+    gate_up_rows=80, gate_up_threads=512, down_rows=80, down_threads=512, down_workgroups=256,
+    grouped=1), few_tokens=512, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e128_k8_d4096_i384_plain_mxfp4_rceil_even_silu.hip", dict(experts=128,
     top_k=8, hidden=4096, intermediate=384, layout="plain", scale_rule="rceil", ties="even",
     activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
     window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16,
-    down_threads=448, down_workgroups=128), medium=Tier(sorts=0, gate_up_rows=16,
-    gate_up_threads=768, down_rows=16, down_threads=448, down_workgroups=128), large=Tier(sorts=0,
+    down_threads=768, down_workgroups=128), medium=Tier(sorts=1, gate_up_rows=16,
+    gate_up_threads=512, down_rows=16, down_threads=768, down_workgroups=128), large=Tier(sorts=0,
     gate_up_rows=48, gate_up_threads=512, down_rows=48, down_threads=448, down_workgroups=128),
     huge=Tier(sorts=0, gate_up_rows=128, gate_up_threads=512, down_rows=80, down_threads=384,
-    down_workgroups=128), few_tokens=512, xcds=8))
+    down_workgroups=128), few_tokens=512, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e128_k8_d4096_i384_shuffled_mxfp4_rceil_even_silu.hip", dict(experts=128,
     top_k=8, hidden=4096, intermediate=384, layout="shuffled", scale_rule="rceil", ties="even",
     activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
     window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16,
-    down_threads=448, down_workgroups=128), medium=Tier(sorts=0, gate_up_rows=32,
-    gate_up_threads=768, down_rows=16, down_threads=448, down_workgroups=128), large=Tier(sorts=0,
+    down_threads=768, down_workgroups=128), medium=Tier(sorts=1, gate_up_rows=16,
+    gate_up_threads=512, down_rows=16, down_threads=768, down_workgroups=128), large=Tier(sorts=0,
     gate_up_rows=48, gate_up_threads=512, down_rows=48, down_threads=448, down_workgroups=128),
     huge=Tier(sorts=0, gate_up_rows=144, gate_up_threads=512, down_rows=80, down_threads=384,
-    down_workgroups=128), few_tokens=512, xcds=8))
+    down_workgroups=128), few_tokens=512, xcds=8, octets=4))
+KERNELS.add("gfx950/moe_e256_k6_d4096_i256_mxfp8_silu_interleave_clamp.hip", dict(experts=256,
+    top_k=6, hidden=4096, intermediate=256, layout="shuffled", scale_rule="rceil", ties="even",
+    activation="silu", bias=False, a_dtype="mxfp8", gate_mode="interleave", clamp=True),
+    Plan(operand_bits=8, gate_up_workgroups=256, window_tokens=1024, small=Tier(sorts=1,
+    gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=448, down_workgroups=128),
+    medium=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=448,
+    down_workgroups=128), large=Tier(sorts=0, gate_up_rows=32, gate_up_threads=512, down_rows=32,
+    down_threads=384, down_workgroups=128), huge=Tier(sorts=0, gate_up_rows=128,
+    gate_up_threads=512, down_rows=48, down_threads=384, down_workgroups=128), few_tokens=512,
+    xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e256_k8_d7168_i256_shuffled_mxfp4_rceil_even_silu.hip", dict(experts=256,
     top_k=8, hidden=7168, intermediate=256, layout="shuffled", scale_rule="rceil", ties="even",
     activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
     window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16,
-    down_threads=448, down_workgroups=224), medium=Tier(sorts=0, gate_up_rows=32,
-    gate_up_threads=768, down_rows=16, down_threads=448, down_workgroups=224), large=Tier(sorts=0,
-    gate_up_rows=32, gate_up_threads=768, down_rows=32, down_threads=384, down_workgroups=224),
+    down_threads=448, down_workgroups=224), medium=Tier(sorts=1, gate_up_rows=16,
+    gate_up_threads=512, down_rows=16, down_threads=448, down_workgroups=224), large=Tier(sorts=0,
+    gate_up_rows=32, gate_up_threads=512, down_rows=32, down_threads=384, down_workgroups=224),
     huge=Tier(sorts=0, gate_up_rows=144, gate_up_threads=512, down_rows=48, down_threads=384,
-    down_workgroups=224), few_tokens=512, xcds=8))
+    down_workgroups=224), few_tokens=512, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu.hip", dict(experts=257,
     top_k=9, hidden=4096, intermediate=1024, layout="shuffled", scale_rule="even", ties="away",
     activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
@@ -123,8 +137,17 @@ KERNELS.add("gfx950/moe_e257_k9_d4096_i1024_shuffled_mxfp4_even_away_silu.hip", 
     down_threads=448, down_workgroups=128), medium=Tier(sorts=0, gate_up_rows=32,
     gate_up_threads=768, down_rows=16, down_threads=448, down_workgroups=128), large=Tier(sorts=0,
     gate_up_rows=32, gate_up_threads=768, down_rows=32, down_threads=448, down_workgroups=128),
-    huge=Tier(sorts=0, gate_up_rows=144, gate_up_threads=512, down_rows=48, down_threads=448,
-    down_workgroups=128), few_tokens=512, xcds=8))
+    huge=Tier(sorts=0, gate_up_rows=144, gate_up_threads=512, down_rows=144, down_threads=512,
+    down_workgroups=256, grouped=1), few_tokens=512, xcds=8, octets=4))
+KERNELS.add("gfx950/moe_e257_k9_d7168_i256_fp8_e4m3_silu.hip", dict(experts=257, top_k=9,
+    hidden=7168, intermediate=256, layout="shuffled", scale_rule="reciprocal", ties="even",
+    activation="silu", bias=False, a_dtype="fp8_e4m3", w_dtype="fp8_e4m3"), Plan(operand_bits=8,
+    gate_up_workgroups=256, window_tokens=1024, small=Tier(sorts=1, gate_up_rows=16,
+    gate_up_threads=512, down_rows=16, down_threads=448, down_workgroups=224), medium=Tier(sorts=0,
+    gate_up_rows=16, gate_up_threads=768, down_rows=16, down_threads=448, down_workgroups=224),
+    large=Tier(sorts=0, gate_up_rows=16, gate_up_threads=768, down_rows=32, down_threads=448,
+    down_workgroups=224), huge=Tier(sorts=0, gate_up_rows=128, gate_up_threads=512, down_rows=48,
+    down_threads=384, down_workgroups=224), few_tokens=512, xcds=8, octets=4, shares_h_scales=True))
 KERNELS.add("gfx950/moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu.hip", dict(experts=257,
     top_k=9, hidden=7168, intermediate=256, layout="shuffled", scale_rule="even", ties="away",
     activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
@@ -133,7 +156,7 @@ KERNELS.add("gfx950/moe_e257_k9_d7168_i256_shuffled_mxfp4_even_away_silu.hip", d
     gate_up_threads=768, down_rows=16, down_threads=448, down_workgroups=224), large=Tier(sorts=0,
     gate_up_rows=32, gate_up_threads=768, down_rows=32, down_threads=384, down_workgroups=224),
     huge=Tier(sorts=0, gate_up_rows=144, gate_up_threads=512, down_rows=48, down_threads=384,
-    down_workgroups=224), few_tokens=512, xcds=8))
+    down_workgroups=224), few_tokens=512, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e257_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu.hip", dict(experts=257,
     top_k=9, hidden=7168, intermediate=256, layout="shuffled", scale_rule="rceil", ties="even",
     activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
@@ -142,7 +165,7 @@ KERNELS.add("gfx950/moe_e257_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu.hip", 
     gate_up_threads=768, down_rows=16, down_threads=448, down_workgroups=224), large=Tier(sorts=0,
     gate_up_rows=32, gate_up_threads=768, down_rows=32, down_threads=384, down_workgroups=224),
     huge=Tier(sorts=0, gate_up_rows=144, gate_up_threads=512, down_rows=48, down_threads=384,
-    down_workgroups=224), few_tokens=512, xcds=8))
+    down_workgroups=224), few_tokens=512, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu.hip", dict(experts=33,
     top_k=9, hidden=7168, intermediate=2048, layout="shuffled", scale_rule="even", ties="away",
     activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
@@ -150,7 +173,7 @@ KERNELS.add("gfx950/moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu.hip", d
     down_threads=448, down_workgroups=224), medium=Tier(sorts=1, gate_up_rows=48,
     gate_up_threads=512, down_rows=48, down_threads=448, down_workgroups=224), large=Tier(sorts=0,
     gate_up_rows=144, gate_up_threads=512, down_rows=160, down_threads=384, down_workgroups=224),
-    few_tokens=512, xcds=8))
+    few_tokens=512, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu.hip", dict(experts=33,
     top_k=9, hidden=7168, intermediate=512, layout="shuffled", scale_rule="even", ties="away",
     activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
@@ -159,7 +182,7 @@ KERNELS.add("gfx950/moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu.hip", di
     gate_up_threads=512, down_rows=48, down_threads=448, down_workgroups=224), large=Tier(sorts=0,
     gate_up_rows=144, gate_up_threads=512, down_rows=160, down_threads=512, down_workgroups=224),
     huge=Tier(sorts=0, gate_up_rows=144, gate_up_threads=512, down_rows=160, down_threads=384,
-    down_workgroups=224), few_tokens=512, xcds=8))
+    down_workgroups=224), few_tokens=512, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e385_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu.hip", dict(experts=385,
     top_k=9, hidden=7168, intermediate=256, layout="shuffled", scale_rule="rceil", ties="even",
     activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
@@ -168,7 +191,7 @@ KERNELS.add("gfx950/moe_e385_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu.hip", 
     gate_up_threads=768, down_rows=16, down_threads=448, down_workgroups=224), large=Tier(sorts=0,
     gate_up_rows=32, gate_up_threads=768, down_rows=32, down_threads=384, down_workgroups=224),
     huge=Tier(sorts=0, gate_up_rows=128, gate_up_threads=512, down_rows=48, down_threads=384,
-    down_workgroups=224), few_tokens=512, xcds=8))
+    down_workgroups=224), few_tokens=512, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu.hip", dict(experts=65,
     top_k=7, hidden=4096, intermediate=1536, layout="shuffled", scale_rule="even", ties="away",
     activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
@@ -177,7 +200,7 @@ KERNELS.add("gfx950/moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu.hip", d
     gate_up_threads=768, down_rows=32, down_threads=448, down_workgroups=128), large=Tier(sorts=0,
     gate_up_rows=80, gate_up_threads=512, down_rows=80, down_threads=384, down_workgroups=128),
     huge=Tier(sorts=0, gate_up_rows=144, gate_up_threads=512, down_rows=144, down_threads=384,
-    down_workgroups=128), few_tokens=512, xcds=8))
+    down_workgroups=128), few_tokens=512, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu.hip", dict(experts=8, top_k=3,
     hidden=512, intermediate=256, layout="shuffled", scale_rule="even", ties="away",
     activation="silu", bias=False, a_dtype="mxfp4"), Plan(operand_bits=4, gate_up_workgroups=256,
@@ -185,7 +208,7 @@ KERNELS.add("gfx950/moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu.hip", dict
     down_threads=448, down_workgroups=16), medium=Tier(sorts=0, gate_up_rows=64,
     gate_up_threads=512, down_rows=64, down_threads=448, down_workgroups=16), large=Tier(sorts=0,
     gate_up_rows=144, gate_up_threads=512, down_rows=128, down_threads=384, down_workgroups=16),
-    few_tokens=512, xcds=8))
+    few_tokens=512, xcds=8, octets=4))
 KERNELS.add("sm_90/moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias.hip",
     dict(experts=128, top_k=4, hidden=2880, intermediate=2880, layout="shuffled",
     scale_rule="rceil", ties="even", activation="swiglu_clamped", bias=True, a_dtype="bf16"),
@@ -198,18 +221,6 @@ KERNELS.add("sm_90/moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamp
     partials=1056), huge=Tier(sorts=0, gate_up_rows=152, gate_up_threads=384, down_rows=24,
     down_threads=384, down_workgroups=90, gate_up_lds=202752, down_lds=223232, partials=528),
     row_multiple=128))
-KERNELS.add("sm_90/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interleave_pad128x192.hip",
-    dict(experts=128, top_k=4, hidden=3072, intermediate=3072, layout="shuffled",
-    scale_rule="rceil", ties="even", activation="swiglu_clamped", bias=True, a_dtype="bf16",
-    gate_mode="interleave", hidden_pad=128, intermediate_pad=192), Plan(operand_bits=16,
-    gate_up_workgroups=132, window_tokens=512, small=Tier(sorts=0, gate_up_rows=8,
-    gate_up_threads=640, down_rows=8, down_threads=640, down_workgroups=96, gate_up_lds=216064,
-    down_lds=223232, partials=1056), medium=Tier(sorts=0, gate_up_rows=8, gate_up_threads=640,
-    down_rows=8, down_threads=640, down_workgroups=96, gate_up_lds=216064, down_lds=193536,
-    partials=1056), large=Tier(sorts=0, gate_up_rows=24, gate_up_threads=640, down_rows=24,
-    down_threads=384, down_workgroups=96, gate_up_lds=188416, down_lds=223232, partials=1056),
-    huge=Tier(sorts=0, gate_up_rows=152, gate_up_threads=384, down_rows=24, down_threads=384,
-    down_workgroups=96, gate_up_lds=202752, down_lds=223232, partials=528), row_multiple=128))
 KERNELS.add("sm_90/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interleave_pad192x192.hip",
     dict(experts=128, top_k=4, hidden=3072, intermediate=3072, layout="shuffled",
     scale_rule="rceil", ties="even", activation="swiglu_clamped", bias=True, a_dtype="bf16",

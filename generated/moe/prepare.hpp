@@ -4,6 +4,7 @@
 // row, some write a tile list (gate_up's, and one for each window), and the rest quantise x.
 #pragma once
 
+#include "../_device/loops.hpp"
 #include "choice.hpp"
 #include "problem.hpp"
 #include "sorter.hpp"
@@ -38,21 +39,34 @@ WS_DEVICE void write_list(Sorter& sorter, Span span, u32 most_rows, TileList* li
   }
 }
 
-// Each thread takes one octet.
-template <Problem kProblem>
+// Each thread of workgroup `job` takes kOctets octets, and loads them all before it uses any.
+template <Problem kProblem, int kOctets>
 WS_DEVICE void quantize_x(const u8* x, u32 row_bytes, const u8* given_scales,
-                          const Inputs<kProblem>& inputs, u32 tokens, u32 octet) {
+                          const Inputs<kProblem>& inputs, u32 tokens, u32 job) {
   constexpr u32 kRowOctets = kProblem.live_hidden() / 8;
-  const u32 token = octet / kRowOctets, column = octet % kRowOctets * 8;
-  const u32 row = smaller(token, tokens - 1);
-  const auto operand = [&] {
+  const auto octet = [&](int i) { return (job * kOctets + i) * kSortThreads + thread_index(); };
+  const auto fetch = [&](int i) {
+    const u32 row = smaller(octet(i) / kRowOctets, tokens - 1), column = octet(i) % kRowOctets * 8;
     if constexpr (kProblem.takes_codes()) {
       return given_operand<kProblem>(x, row_bytes, given_scales, row, column);
     } else {
-      return as_operand<kProblem>(load<u32x4>(x + row * row_bytes + 2 * column));
+      return load<u32x4>(x + (row * row_bytes + 2 * column));
     }
-  }();
-  if (token < tokens) inputs.store(inputs.locate(token), column, operand);
+  };
+  decltype(fetch(0)) loaded[kOctets];
+  unrolled<kOctets>([&](int i) { loaded[i] = fetch(i); });
+  keep_order();
+  unrolled<kOctets>([&](int i) {
+    const u32 token = octet(i) / kRowOctets, column = octet(i) % kRowOctets * 8;
+    const auto put = [&](auto operand) {
+      if (token < tokens) inputs.store(inputs.locate(token), column, operand);
+    };
+    if constexpr (kProblem.takes_codes()) {
+      put(loaded[i]);
+    } else {
+      put(as_operand<kProblem>(loaded[i]));
+    }
+  });
 }
 
 struct Jobs {
@@ -69,7 +83,7 @@ struct SortOutputs {
   Route* routes;
 };
 
-template <Problem kProblem>
+template <Problem kProblem, int kOctets>
 WS_DEVICE void prepare(const Choices& choices, const Jobs& jobs, const SortOutputs& out,
                        const u8* x, u32 x_row_bytes, const u8* given_scales, u8* codes,
                        u8* scales) {
@@ -86,9 +100,8 @@ WS_DEVICE void prepare(const Choices& choices, const Jobs& jobs, const SortOutpu
     write_list<kProblem>(sorter, span_of(choices, window, jobs.window_tokens * kProblem.top_k),
                          jobs.down_rows, out.down + window * out.down_stride);
   } else if constexpr (Inputs<kProblem>::kInScratch) {
-    const u32 octet = (job - jobs.sorters - lists) * kSortThreads + thread_index();
-    quantize_x<kProblem>(x, x_row_bytes, given_scales, {codes, scales, choices.tokens},
-                         choices.tokens, octet);
+    quantize_x<kProblem, kOctets>(x, x_row_bytes, given_scales, {codes, scales, choices.tokens},
+                                  choices.tokens, job - jobs.sorters - lists);
   }
 }
 

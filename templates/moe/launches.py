@@ -81,11 +81,11 @@ class Call:
             x_scales=self.x_scales,
         )
         octets = self.tokens * self.hidden // 8 * self.stores_x
+        quantizers = ceil_div(octets, self.plan.octets * SORT_THREADS)
         if self.tokens <= self.plan.few_tokens:
             workgroups = interface.FEW_LISTS + ceil_div(self.choices, interface.FEW_CHOICES)
-            workgroups += ceil_div(octets, interface.FEW_OCTETS * SORT_THREADS)
             few = interface.PrepareFewArguments(**common)
-            return self._run("prepare_few", (workgroups, 1, 1), SORT_THREADS, 0, few)
+            return self._run("prepare_few", (workgroups + quantizers, 1, 1), SORT_THREADS, 0, few)
         sorters, span = sorter_spans(self.choices)
         arguments = interface.PrepareArguments(
             **common,
@@ -95,7 +95,7 @@ class Call:
             window_tokens=self.window_tokens,
             list_stride=self.down_lists.shape[1],
         )
-        grid = (sorters + 1 + self.windows + ceil_div(octets, SORT_THREADS), 1, 1)
+        grid = (sorters + 1 + self.windows + quantizers, 1, 1)
         self._run("prepare", grid, SORT_THREADS, sort_lds_bytes(self.backend), arguments)
 
     def gate_up(self, w1: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None) -> None:

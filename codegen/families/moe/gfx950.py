@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 
 from ...arithmetic import ceil_div, round_up
 from ...family import Objection
@@ -17,6 +17,7 @@ _MOST_DIRECT_ROWS = 32  # Taller M tiles pass through LDS, unless windowed.
 _WINDOW_TOKENS = 1024
 _SHORT_RUN = 24  # The longest mean run that the direct form suits.
 _DOWN_WAVES = 7  # The most whose K tile of weights fits in the 256 lines that a CU has in flight.
+_DEEPEST = 4  # K tiles in flight. Those of one wave then fill the 256 lines.
 _MOST_HELD = 208  # Registers of loads in flight. Past this clang spills, whatever the budget.
 
 # Up to these, loading x as bf16 and sorting in every workgroup cost less than a launch.
@@ -37,10 +38,22 @@ def _chunks(spec: MoeSpec, bits: int) -> int:
 
 
 def _is_wide(spec: MoeSpec, tokens: int) -> bool:
-    """Whether to read h again for every panel would cost more than to store each row's product."""
+    """Whether to read h again for every panel would cost more than to store each row's product.
+
+    Tall M tiles make up for some of it, and several windows add to it, as each reads the weights.
+    Only the windowed form is ever batch-invariant.
+    """
+    is_tall = usual_run(spec, _WINDOW_TOKENS) > SHARED["most_short_rows"]
     row_bytes = spec.live("intermediate") * spec.operand_bits // 8
-    is_wide = spec.operand_bits == 8 and row_bytes >= 1024
-    return is_wide and tokens > TIERS["medium"][-1] and not spec.batch_invariant
+    least = 2048 if is_tall else 384 if tokens > _WINDOW_TOKENS else 768
+    return row_bytes >= least and not spec.batch_invariant
+
+
+def _has_stragglers(spec: MoeSpec, target: Target, projection: str) -> bool:
+    """Whether, staged, an M tile for each expert would leave just a few items for a last round."""
+    columns = spec.live("intermediate") if projection == "gate_up" else spec.live("hidden") // 2
+    parts = ceil_div(columns, PANEL_COLUMNS * (2 * target.simds - 2))
+    return 0 < spec.experts * parts % target.compute_units < target.compute_units // 4
 
 
 def _down_waves(spec: MoeSpec, rows: int, tokens: int) -> int:
@@ -50,6 +63,10 @@ def _down_waves(spec: MoeSpec, rows: int, tokens: int) -> int:
     is_tall = rows > SHARED["most_short_rows"]
     if is_tall and _chunks(spec, spec.operand_bits) == 1 and k_tiles > 2 and not spec.bias:
         return _DOWN_WAVES - 1  # It then prefetches h, which takes one wave's lines in flight.
+    if rows == Gfx950Tiling.tile_rows and spec.live("intermediate") <= 0.75 * k_tiles * _k_tile(
+        spec
+    ):
+        return 12  # The weights of fewer would leave many of the lines in flight unused.
     counts = (_DOWN_WAVES - 1, _DOWN_WAVES + is_tall)
     return next((count for count in counts if count % (copies * k_tiles) == 0), _DOWN_WAVES)
 
@@ -59,9 +76,10 @@ class Gfx950Tiling(Tiling):
     """A windowed projection has two K tiles of weights in flight, whatever `depth` says."""
 
     tokens: int  # The most in the tier; the last tier has no limit.
-    windowed: bool  # Whether it is the down projection that sums in LDS.
+    form: str  # "windowed", "staged", or "by rows": staged if M tiles are tall, and else direct.
 
     tile_rows = 16
+    thread_octets = SHARED["few_octets"]
     splits_m_tiles = True
     tiers = tuple(TIERS)
     sorting_tiers = ("small", "medium")
@@ -70,18 +88,34 @@ class Gfx950Tiling(Tiling):
     def candidates(
         cls, spec: MoeSpec, target: Target, projection: str, tokens: int, given: Mapping[str, int]
     ) -> Iterator["Gfx950Tiling"]:
-        windowed = projection == "down" and (bool(given) or not _is_wide(spec, tokens))
-        run = usual_run(spec, min(tokens, _WINDOW_TOKENS) if windowed else tokens)
-        rows = min(round_up(run, cls.tile_rows), _MOST_WINDOWED_ROWS if windowed else _MOST_ROWS)
-        waves = [2 * target.simds, target.simds]
-        if windowed:
-            waves[0] = _down_waves(spec, rows, tokens)
+        def tilings(
+            form: str, rows: int, waves: Sequence[int], depths: Sequence[int] = (2, 1)
+        ) -> Iterator["Gfx950Tiling"]:
+            for depth, count, fewer in product(depths, waves, range(0, rows, cls.tile_rows)):
+                shape = {"rows": rows - fewer, "waves": count, "depth": depth, **given}
+                yield cls(spec, target, projection, tokens=tokens, form=form, **shape)
+
+        def usual_rows(tokens: int, most: int) -> int:
+            return min(round_up(usual_run(spec, tokens), cls.tile_rows), most)
+
+        if projection == "down" and (given or not _is_wide(spec, tokens)):
+            rows = usual_rows(min(tokens, _WINDOW_TOKENS), _MOST_WINDOWED_ROWS)
+            yield from tilings(
+                "windowed", rows, [_down_waves(spec, rows, tokens), _DOWN_WAVES, target.simds]
+            )
+            return
+        rows, waves = usual_rows(tokens, _MOST_ROWS), [2 * target.simds, target.simds]
+        if tokens <= _ALWAYS_SORTED_TOKENS and projection == "gate_up":
+            # A CU may have only one wave's weights in flight, so those go further ahead.
+            deep = islice(tilings("by rows", rows, waves, [_DEEPEST]), 1)
+            yield from (one for one in deep if not given and one.k >= 2 * _DEEPEST * _k_tile(spec))
         elif _ALWAYS_SORTED_TOKENS < tokens <= _SHORT_RUN * spec.experts / spec.top_k:
-            # With 12 waves, a shared expert's M tiles fit in the same round as all the others'.
-            rows, waves = _MOST_DIRECT_ROWS, [3 * target.simds, *waves]
-        for depth, count, fewer in product((2, 1), waves, range(0, rows, cls.tile_rows)):
-            shape = {"rows": rows - fewer, "waves": count, "depth": depth, **given}
-            yield cls(spec, target, projection, tokens=tokens, windowed=windowed, **shape)
+            if given or _has_stragglers(spec, target, projection):
+                # With 12 waves, a shared expert's M tiles fit in the same round as all the others'.
+                rows, waves = _MOST_DIRECT_ROWS, [3 * target.simds, *waves]
+            else:
+                yield from tilings("staged", rows, waves[:1], [2])
+        yield from tilings("by rows", rows, waves)
 
     @property
     def members(self) -> Mapping[str, int]:
@@ -89,6 +123,10 @@ class Gfx950Tiling(Tiling):
         if self.windowed:
             own = {"window_tokens": self.window_tokens}
         return {"rows": self.rows, "waves": self.waves, **own, "lds_bytes": self._lds_bytes()}
+
+    @property
+    def windowed(self) -> bool:
+        return self.form == "windowed"
 
     @property
     def grouped(self) -> bool:
@@ -121,7 +159,7 @@ class Gfx950Tiling(Tiling):
         return self.tokens * (
             self.projection == "gate_up"
             and not self.spec.takes_codes
-            and (self.tokens <= _ALWAYS_SORTED_TOKENS or self.rows > _MOST_DIRECT_ROWS)
+            and (self.tokens <= _ALWAYS_SORTED_TOKENS or self._is_staged)
             and self.tokens <= _MOST_SORTED_TOKENS
             and self.rows <= _MOST_SORTED_ROWS
             and self.spec.experts <= _MOST_BITSET_EXPERTS
@@ -133,8 +171,7 @@ class Gfx950Tiling(Tiling):
         """With none, each wave loads the rows that it multiplies."""
         if self.sorted_tokens:
             return 2 * min(self._row_tiles, 2)
-        is_staged = self.rows > _MOST_DIRECT_ROWS and self.waves > 2
-        return 2 * (self.grouped and is_staged)
+        return 2 * self._is_staged
 
     @property
     def footprint(self) -> Footprint:
@@ -165,6 +202,11 @@ class Gfx950Tiling(Tiling):
         return stages + self.bitset_lds_bytes(self.tokens) + 2 * self.producers * self.rows
 
     @property
+    def _is_staged(self) -> bool:
+        is_tall = self.rows > _MOST_DIRECT_ROWS and self.waves > 2
+        return self.form == "staged" or (self.grouped and is_tall)
+
+    @property
     def _panels(self) -> int:
         return 2 if self.grouped else 1
 
@@ -178,9 +220,8 @@ class Gfx950Tiling(Tiling):
 
     @property
     def _scale_loads(self) -> int:
-        """For a panel in a K tile. Only whole tiles of shuffled scales come four at a time."""
-        whole = self.k % _k_tile(self.spec) == self.row_elems % _k_tile(self.spec) == 0
-        return 1 if self.spec.w_dtype == FP8 or (self.spec.layout == "shuffled" and whole) else 4
+        """For a panel in a K tile. Shuffled scales come four at a time."""
+        return 1 if self.spec.w_dtype == FP8 or self.spec.layout == "shuffled" else 4
 
     @property
     def _weight_registers(self) -> int:

@@ -59,6 +59,7 @@ class MoePlan:
             few_tokens=self.few_tokens,
             row_multiple=gate_up.row_multiple,
             xcds=down.target.xcds * down.splits_m_tiles,
+            octets=gate_up.thread_octets,
             shares_h_scales=gate_up.shares_h_scales,
             **{tier.name: tier.row for tier in self.tiers},
         )

@@ -29,6 +29,7 @@ class Plan(NamedTuple):
     few_tokens: int = 0  # Up to this many, `prepare_few` stands in for `prepare`.
     row_multiple: int = 1  # If more, rows of activations are padded to it and x is always copied.
     xcds: int = 0  # If given, down's grid is laid out by XCD and may split the M tiles.
+    octets: int = 1  # Of x, that each thread of `prepare` quantises.
     shares_h_scales: bool = False  # Whether gate_up needs counters, and room for h as bf16.
 
     @staticmethod

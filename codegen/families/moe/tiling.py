@@ -29,6 +29,7 @@ class Tiling(ABC):
 
     tile_rows: ClassVar[int]  # Of a row tile.
     row_multiple: ClassVar[int] = 1  # If more, x and h lie padded in an order of the target's own.
+    thread_octets: ClassVar[int] = 1  # Of x, that each thread of `prepare` quantises.
     splits_k: ClassVar[bool] = False  # Whether gate_up does, and so takes a workspace.
     copies_prepare: ClassVar[bool] = False  # Whether the usual call has a copy of its own.
     splits_m_tiles: ClassVar[bool] = False  # Whether down may, as each call decides.

@@ -89,7 +89,8 @@ struct DirectGemm {
       }
       return stage;
     };
-    const auto use = [&](Stage& stage, u32) __attribute__((always_inline)) {
+    const auto use = [&](Stage& stage, u32 k_tile) __attribute__((always_inline)) {
+      Mma::clip_scales(stage.panels, k_tile == kKTiles - 1);
       const auto operand_of = [&](int tile, int chunk) { return stage.operand(tile, chunk); };
       Mma::template multiply<kRowTiles>(stage.panels, operand_of, acc);
       Mma::template finish<kRowTiles>(acc);

@@ -4,6 +4,7 @@
 // stores h. This file has MXFP4 and bf16 activations; mxfp8.hpp and fp8.hpp have the others.
 #pragma once
 
+#include "../../_device/loops.hpp"
 #include "activations.hpp"
 
 namespace ws::moe {
@@ -13,20 +14,22 @@ struct Format {
   static constexpr int kMfmaChunks = 1;  // Of a lane's activations, in one MFMA.
   static constexpr int kPasses = 4;      // Its length, or 0 if it does not write the accumulators.
 
-  // Adds the product of column tile kTile of `panels` and a lane's chunks from kChunk.
-  template <int kTile, int kChunk, class Panels>
-  static WS_DEVICE f32x4 mfma(const Panels& panels, const Operand* rows, f32x4 acc) {
-    constexpr int kStep = kChunk / kBlockChunks<kProblem>, kByte = Panels::scale_byte(kTile, kStep);
-    const u32x4 codes = panels.codes[kTile][kStep];
-    const u32 scales = panels.scales[kTile][kStep];
-    if constexpr (kDtype == Dtype::mxfp4) {
-      return mfma_scale_f32_16x16x128_f8f6f4<kByte, kStep>(codes, scales, rows->chunk, rows->scales,
-                                                           acc);
-    } else {
-      // Widening is exact, and an MFMA takes any order of K that its operands share.
-      const u32x4 widened = fp4_to_bf16(codes[kChunk % 4], u32x4(scales >> 8 * kByte & 0xFF));
-      return mfma_f32_16x16x32_bf16(widened, rows->chunk, acc);
-    }
+  // Adds the products of each column tile of `panels` and one MFMA's chunks, from a lane's kChunk.
+  template <int kChunk, class Panels, int kColTiles>
+  static WS_DEVICE void add(const Panels& panels, const Operand* rows, f32x4 (&acc)[kColTiles]) {
+    unrolled<kColTiles>([&](auto col) {
+      constexpr int kStep = kChunk / kBlockChunks<kProblem>, kByte = Panels::scale_byte(col, kStep);
+      const u32x4 codes = panels.codes[col][kStep];
+      const u32 scales = panels.scales[col][kStep];
+      if constexpr (kDtype == Dtype::bf16) {
+        // Widening is exact, and an MFMA takes any order of K that its operands share.
+        const u32x4 widened = fp4_to_bf16(codes[kChunk % 4], u32x4(scales >> 8 * kByte & 0xFF));
+        acc[col] = mfma_f32_16x16x32_bf16(widened, rows->chunk, acc[col]);
+      } else {
+        acc[col] = mfma_scale_f32_16x16x128_f8f6f4<kByte, kStep>(codes, scales, rows->chunk,
+                                                                 rows->scales, acc[col]);
+      }
+    });
   }
 
   struct Writer {

@@ -20,10 +20,13 @@ struct PanelMma {
   static constexpr bool kShuffled = kProblem.layout == Layout::shuffled;
   static constexpr bool kFp8 = kProblem.w_dtype == Dtype::fp8_e4m3;
   using Format = moe::Format<kProblem>;
+  static constexpr u32 kLiveBlocks = kLiveElems / quant::kBlockElems;
   static constexpr auto kFormat = kFp8 ? matmul::Format::fp8 : matmul::Format::mxfp4;
 
   struct Shape : matmul::WaveShape<kLiveElems, kColTiles, kFp8 ? 1 : 2, 1, 1, kFormat> {
     static constexpr int kRowBlocks = kElems / quant::kBlockElems;
+    // So that shuffled scales come four at a time whatever K is. `clip_scales` makes up for it.
+    static constexpr int kBlocks = ceil_div(kLiveBlocks, kKTileBlocks) * kKTileBlocks;
   };
   using Scales = matmul::Scales<kProblem.layout, Shape::kRowBlocks, kFormat, kFp8 ? 128 : 1>;
   // Weights stay out of L1, which the rows need. Plain ones cannot: two loads share each line.
@@ -31,9 +34,13 @@ struct PanelMma {
   using Reader = matmul::WeightReader<Shape, kProblem.layout, kCache, kPanels>;
   using Panels = typename Reader::Fetched;  // One K tile of them.
 
-  // One row tile's accumulators. Element e of [c] belongs to panel c / 2, where it is in row
-  // lane_row() and column lane_column(c % 2) + e.
+  // One row tile's accumulators. Element e of [tile_of(m, half)] belongs to matrix m, where it is
+  // in row lane_row() and column lane_column(half) + e of the panel.
   using Accumulators = f32x4[kColTiles];
+
+  static constexpr int tile_of(int m, int half) {
+    return kInterleaved ? 2 * half + m : 2 * m + half;
+  }
 
   // Unless it is `wanted`, this gives zeros and touches no memory.
   static WS_DEVICE Panels fetch(const Weights& weights, u32 expert, u32 panel, u32 k_tile,
@@ -50,6 +57,15 @@ struct PanelMma {
     return reader.fetch(k_tile);
   }
 
+  // A lane's scales for a K tile's second step come with those of its first, even from past the end
+  // of K, where they may be NaN. Doing this in `fetch` would wait for the load.
+  static WS_DEVICE void clip_scales(Panels& panels, bool is_last) {
+    if constexpr (!kFp8 && kShuffled && kLiveBlocks % kKTileBlocks > 0) {
+      const bool exists = !is_last || 4 + lane_quarter() < kLiveBlocks % kKTileBlocks;
+      unrolled<kColTiles>([&](int tile) { panels.scales[tile][1] &= exists ? ~0u : 0xFFFF; });
+    }
+  }
+
   // The biases that go with a lane's accumulators. Zeros if there are none.
   static WS_DEVICE void fetch_bias(const Weights& weights, u32 expert, u32 panel,
                                    Accumulators& bias) {
@@ -57,7 +73,7 @@ struct PanelMma {
 #pragma unroll
     for (int col = 0; col < kColTiles; ++col) {
       const u32 column = col / 2 * kColumns + panel * kPanelColumns + lane_column(col % 2);
-      bias[col] = kProblem.bias ? all.load<f32x4>(4 * column) : f32x4(0);
+      bias[tile_of(col / 2, col % 2)] = kProblem.bias ? all.load<f32x4>(4 * column) : f32x4(0);
     }
   }
 
@@ -72,11 +88,7 @@ struct PanelMma {
 #pragma unroll
       for (int tile = 0; tile < kRowTiles; ++tile) {
         const Operand rows[] = {operand_of(tile, kChunk), operand_of(tile, kChunk + kChunks - 1)};
-        unrolled<kColTiles>([&](auto col) {
-          // Interleaved column tiles are fetched as they lie: gate, up, gate, up.
-          constexpr int kTile = kInterleaved ? col % 2 * 2 + col / 2 : int(col);
-          acc[tile][col] = Format::template mfma<kTile, kChunk>(panels, rows, acc[tile][col]);
-        });
+        Format::template add<kChunk>(panels, rows, acc[tile]);
       }
     });
     // Otherwise the MFMAs sink below the next loads, which then need registers of their own.

@@ -6,25 +6,26 @@
 #include "gate_up.hpp"
 #define WS_NAME moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interleave_pad192x192
 #define WS_SMALL_SORTED_TOKENS 32  // Unless it is 0, gate_up does the work of `prepare`.
-#define WS_MEDIUM_SORTED_TOKENS 0  // Unless it is 0, gate_up does the work of `prepare`.
+#define WS_MEDIUM_SORTED_TOKENS 128  // Unless it is 0, gate_up does the work of `prepare`.
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 128, .top_k = 4, .hidden = 3072, .intermediate = 3072,
     .layout = Layout::shuffled, .scale_rule = ScaleRule::rceil, .ties = Ties::even,
     .activation = Activation::swiglu_clamped, .bias = true, .a_dtype = Dtype::bf16,
-    .gate_mode = GateMode::interleave, .hidden_pad = 192, .intermediate_pad = 192};
+    .gate_mode = GateMode::interleave, .hidden_pad = 192, .intermediate_pad = 192,
+    .maps_choices = true};
 constexpr u32 kGateUpWorkgroups = 256, kPrepareFewLdsBytes = 12816;
 constexpr Tiling
-    kSmallGateUp{.rows = 16, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 24144},
-    kSmallDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
-    kMediumGateUp{.rows = 16, .waves = 8, .depth = 2, .producers = 0, .lds_bytes = 0},
-    kMediumDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
-    kLargeGateUp{.rows = 16, .waves = 8, .depth = 2, .producers = 0, .lds_bytes = 0},
-    kLargeDown{.rows = 32, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
+    kSmallGateUp{.rows = 16, .waves = 8, .depth = 4, .producers = 2, .lds_bytes = 24144},
+    kSmallDown{.rows = 16, .waves = 8, .depth = 2, .producers = 0, .lds_bytes = 0},
+    kMediumGateUp{.rows = 16, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 26192},
+    kMediumDown{.rows = 16, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 19456},
+    kLargeGateUp{.rows = 32, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 36864},
+    kLargeDown{.rows = 32, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 36864},
     kHugeGateUp{.rows = 80, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 89088},
-    kHugeDown{.rows = 32, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464};
+    kHugeDown{.rows = 80, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 89088};
 }  // namespace ws::moe::WS_NAME
 #include "entries/prepare_few.hpp"
-#include "entries/small.hpp"
-#include "entries/medium.hpp"
-#include "entries/large.hpp"
-#include "entries/huge.hpp"
+#include "entries/small_grouped.hpp"
+#include "entries/medium_grouped.hpp"
+#include "entries/large_grouped.hpp"
+#include "entries/huge_grouped.hpp"

@@ -5,17 +5,17 @@
 #include "gate_up.hpp"
 #define WS_NAME moe_e128_k8_d4096_i384_shuffled_mxfp4_rceil_even_silu
 #define WS_SMALL_SORTED_TOKENS 32  // Unless it is 0, gate_up does the work of `prepare`.
-#define WS_MEDIUM_SORTED_TOKENS 0  // Unless it is 0, gate_up does the work of `prepare`.
+#define WS_MEDIUM_SORTED_TOKENS 128  // Unless it is 0, gate_up does the work of `prepare`.
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 128, .top_k = 8, .hidden = 4096, .intermediate = 384,
     .layout = Layout::shuffled, .scale_rule = ScaleRule::rceil, .ties = Ties::even,
     .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4};
 constexpr u32 kGateUpWorkgroups = 256, kPrepareFewLdsBytes = 12816;
 constexpr Tiling
-    kSmallGateUp{.rows = 16, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 11856},
-    kSmallDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
-    kMediumGateUp{.rows = 32, .waves = 12, .depth = 2, .producers = 0, .lds_bytes = 0},
-    kMediumDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
+    kSmallGateUp{.rows = 16, .waves = 8, .depth = 4, .producers = 2, .lds_bytes = 11856},
+    kSmallDown{.rows = 16, .waves = 12, .window_tokens = 1024, .lds_bytes = 149184},
+    kMediumGateUp{.rows = 16, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 13904},
+    kMediumDown{.rows = 16, .waves = 12, .window_tokens = 1024, .lds_bytes = 149184},
     kLargeGateUp{.rows = 48, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 17408},
     kLargeDown{.rows = 48, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
     kHugeGateUp{.rows = 144, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 50176},

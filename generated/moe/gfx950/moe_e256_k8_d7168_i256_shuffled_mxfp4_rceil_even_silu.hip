@@ -5,18 +5,18 @@
 #include "gate_up.hpp"
 #define WS_NAME moe_e256_k8_d7168_i256_shuffled_mxfp4_rceil_even_silu
 #define WS_SMALL_SORTED_TOKENS 32  // Unless it is 0, gate_up does the work of `prepare`.
-#define WS_MEDIUM_SORTED_TOKENS 0  // Unless it is 0, gate_up does the work of `prepare`.
+#define WS_MEDIUM_SORTED_TOKENS 128  // Unless it is 0, gate_up does the work of `prepare`.
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 256, .top_k = 8, .hidden = 7168, .intermediate = 256,
     .layout = Layout::shuffled, .scale_rule = ScaleRule::rceil, .ties = Ties::even,
     .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4};
 constexpr u32 kGateUpWorkgroups = 256, kPrepareFewLdsBytes = 21520;
 constexpr Tiling
-    kSmallGateUp{.rows = 16, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 12368},
+    kSmallGateUp{.rows = 16, .waves = 8, .depth = 4, .producers = 2, .lds_bytes = 12368},
     kSmallDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
-    kMediumGateUp{.rows = 32, .waves = 12, .depth = 2, .producers = 0, .lds_bytes = 0},
+    kMediumGateUp{.rows = 16, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 16464},
     kMediumDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
-    kLargeGateUp{.rows = 32, .waves = 12, .depth = 2, .producers = 0, .lds_bytes = 0},
+    kLargeGateUp{.rows = 32, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 12288},
     kLargeDown{.rows = 32, .waves = 6, .window_tokens = 1024, .lds_bytes = 148320},
     kHugeGateUp{.rows = 144, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 50176},
     kHugeDown{.rows = 48, .waves = 6, .window_tokens = 1024, .lds_bytes = 148320};

@@ -9,20 +9,21 @@
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 257, .top_k = 9, .hidden = 4096, .intermediate = 1024,
     .layout = Layout::shuffled, .scale_rule = ScaleRule::even, .ties = Ties::away,
-    .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4};
+    .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4,
+    .maps_choices = true};
 constexpr u32 kGateUpWorkgroups = 256, kPrepareFewLdsBytes = 25872;
 constexpr Tiling
-    kSmallGateUp{.rows = 16, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 12624},
+    kSmallGateUp{.rows = 16, .waves = 8, .depth = 4, .producers = 2, .lds_bytes = 12624},
     kSmallDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
     kMediumGateUp{.rows = 32, .waves = 12, .depth = 2, .producers = 0, .lds_bytes = 0},
     kMediumDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
     kLargeGateUp{.rows = 32, .waves = 12, .depth = 2, .producers = 0, .lds_bytes = 0},
     kLargeDown{.rows = 32, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
     kHugeGateUp{.rows = 144, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 50176},
-    kHugeDown{.rows = 48, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464};
+    kHugeDown{.rows = 144, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 50176};
 }  // namespace ws::moe::WS_NAME
 #include "entries/prepare_few.hpp"
 #include "entries/small.hpp"
 #include "entries/medium.hpp"
 #include "entries/large.hpp"
-#include "entries/huge.hpp"
+#include "entries/huge_grouped.hpp"

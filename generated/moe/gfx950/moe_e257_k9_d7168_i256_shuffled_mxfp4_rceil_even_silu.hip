@@ -13,7 +13,7 @@ constexpr Problem kProblem{.experts = 257, .top_k = 9, .hidden = 7168, .intermed
     .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4};
 constexpr u32 kGateUpWorkgroups = 256, kPrepareFewLdsBytes = 25872;
 constexpr Tiling
-    kSmallGateUp{.rows = 16, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 12624},
+    kSmallGateUp{.rows = 16, .waves = 8, .depth = 4, .producers = 2, .lds_bytes = 12624},
     kSmallDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
     kMediumGateUp{.rows = 32, .waves = 12, .depth = 2, .producers = 0, .lds_bytes = 0},
     kMediumDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},

@@ -12,7 +12,7 @@ constexpr Problem kProblem{.experts = 33, .top_k = 9, .hidden = 7168, .intermedi
     .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4};
 constexpr u32 kGateUpWorkgroups = 256, kPrepareFewLdsBytes = 8464;
 constexpr Tiling
-    kSmallGateUp{.rows = 16, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 11600},
+    kSmallGateUp{.rows = 16, .waves = 8, .depth = 4, .producers = 2, .lds_bytes = 11600},
     kSmallDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
     kMediumGateUp{.rows = 48, .waves = 8, .depth = 2, .producers = 4, .lds_bytes = 25232},
     kMediumDown{.rows = 48, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},

@@ -12,7 +12,7 @@ constexpr Problem kProblem{.experts = 65, .top_k = 7, .hidden = 4096, .intermedi
     .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4};
 constexpr u32 kGateUpWorkgroups = 256, kPrepareFewLdsBytes = 12816;
 constexpr Tiling
-    kSmallGateUp{.rows = 16, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 11856},
+    kSmallGateUp{.rows = 16, .waves = 8, .depth = 4, .producers = 2, .lds_bytes = 11856},
     kSmallDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
     kMediumGateUp{.rows = 32, .waves = 12, .depth = 2, .producers = 0, .lds_bytes = 0},
     kMediumDown{.rows = 32, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},

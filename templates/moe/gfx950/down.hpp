@@ -38,6 +38,10 @@ class DownWave {
   static constexpr bool kPrefetchesH = kQuantized && kLaneChunks<kProblem> == 2 &&
                                        kTiling.has_tall_tiles() && kKTiles > 2 && !kProblem.bias;
 
+  // A last K tile of one K step has half the chunks. clang drops the loads for the other half.
+  static constexpr int kLastChunks =
+      kLaneChunks<kProblem> / ((Intermediates<kProblem>::kBlocks - 1) % kKTileBlocks < 4 ? 2 : 1);
+
   // A lane's part of one row tile in one K tile.
   struct Fragment {
     u32x4 chunks[kLaneChunks<kProblem>];
@@ -130,7 +134,8 @@ class DownWave {
       turns.template pass<Turns::kAfterWeights>(), turns.template pass<Turns::kBeforeAdding>();
     }
     turns.template pass<Turns::kAfterAdding>();
-    multiply(own);
+    Mma::clip_scales(own.panels, is_last);
+    is_last ? multiply<kLastChunks>(own) : multiply<kLaneChunks<kProblem>>(own);
     if (is_last) finish_m_tile();
     turns.template pass<Turns::kAfterMfmas>();
     fetch_rows(is_last ? 0 : k_tile + 1, left == 1 || kKTiles == 1);
@@ -187,7 +192,7 @@ class DownWave {
     keep_order();
     for_registers([](auto& value) { discard(value); });
     unrolled<kLaneChunks<kProblem> / 2>([&](int pair) {
-      k_tile = afresh(k_tile);
+      if (kKTiles > 2) k_tile = afresh(k_tile);
       const auto even = in_.h.chunks(m_tile_, k_tile, 2 * pair);
       const auto odd = in_.h.chunks(m_tile_, k_tile, 2 * pair + 1);
       const auto scales = in_.h.scales(m_tile_, k_tile);
@@ -209,17 +214,18 @@ class DownWave {
     Mma::fetch_bias(in_.w2, m_tile_.expert, part_.panel, bias_);
   }
 
+  template <int kChunks>
   WS_DEVICE void multiply(Stage& stage) {
     keep_order();
     // Wait for all rows before the branches, or clang loses its count of loads where they rejoin.
-    for_registers([](auto& value) { pin(value); });
+    for_registers<kChunks>([](auto& value) { pin(value); });
 #pragma unroll
     for (u32 i = 0; i < 3 * kPrefetchesH; ++i) pin(stage.prefetched[i]);
     for_own_tiles([&](int tile) {
       const auto operand_of = [&](int, int chunk) {
         return Operand{rows_[tile].chunks[chunk], rows_[tile].scales};
       };
-      Mma::template multiply<1>(stage.panels, operand_of, acc_ + tile);
+      Mma::template multiply<1, 0, kChunks>(stage.panels, operand_of, acc_ + tile);
     });
     Mma::template finish<kRowTiles>(acc_);
   }
@@ -234,12 +240,12 @@ class DownWave {
     });
   }
 
-  template <class Visit>
+  template <int kChunks = kLaneChunks<kProblem>, class Visit>
   WS_DEVICE void for_registers(Visit visit) {
 #pragma unroll
     for (auto& tile : rows_) {
 #pragma unroll
-      for (u32x4& chunk : tile.chunks) visit(chunk);
+      for (int chunk = 0; chunk < kChunks; ++chunk) visit(tile.chunks[chunk]);
       if (kQuantized) visit(tile.scales);
     }
   }

@@ -2,7 +2,7 @@
 // one K tile and one MFMA, whose product joins the accumulators times both scales.
 #pragma once
 
-#include "../../_device/loops.hpp"
+#include "../../_device/matmul/gfx950/fp8.hpp"
 #include "../fp8_rounding.hpp"
 #include "format.hpp"
 
@@ -22,13 +22,11 @@ template <Problem kProblem>
 struct Format<kProblem, Dtype::fp8_e4m3> {
   static constexpr int kMfmaChunks = 2, kPasses = 0;
 
-  template <int kTile, int kChunk, class Panels>
-  static WS_DEVICE f32x4 mfma(const Panels& panels, const Operand* rows, f32x4 acc) {
-    const u32x8 codes = join(rows[0].chunk, rows[1].chunk);
-    const f32x4 product = mfma_f32_16x16x128_fp8(panels.codes[kTile][0], codes, 0);
-    const float scale = bit_cast<float>(panels.scales[kTile][0]) * bit_cast<float>(rows->scales);
-    unrolled<4>([&](int i) { acc[i] = multiply_add(product[i], scale, acc[i]); });
-    return acc;
+  template <int kChunk, class Panels, int kColTiles>
+  static WS_DEVICE void add(const Panels& panels, const Operand* rows, f32x4 (&acc)[kColTiles]) {
+    const matmul::Fragments<1, 1, false, matmul::Format::fp8> tile{
+        {{join(rows[0].chunk, rows[1].chunk)}}, {{rows->scales}}};
+    matmul::Product<matmul::Format::fp8>::add<0, 0>(tile, panels, acc, [](int) {});
   }
 
   // A group of h spans four panels, whose waves may be anywhere on the chip. Each stores its panel

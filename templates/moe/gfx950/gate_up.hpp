@@ -32,13 +32,14 @@ struct GateUpOperands {
   // Adds the bias, activates, and stores a panel of h.
   WS_DEVICE void write_tile(const MTile& m_tile, u32 panel, int tile, const Accumulators& acc,
                             const Accumulators& bias) const {
-    const auto total = [&](int first) {
+    const auto total = [&](int matrix) {
+      const int lo = Mma::tile_of(matrix, 0), hi = Mma::tile_of(matrix, 1);
       f32x8 both;
-      both.lo = kProblem.bias ? acc[first] + bias[first] : acc[first];
-      both.hi = kProblem.bias ? acc[first + 1] + bias[first + 1] : acc[first + 1];
+      both.lo = kProblem.bias ? acc[lo] + bias[lo] : acc[lo];
+      both.hi = kProblem.bias ? acc[hi] + bias[hi] : acc[hi];
       return both;
     };
-    f32x8 values = activate<kProblem>(total(0), total(2), weights.limit);
+    f32x8 values = activate<kProblem>(total(0), total(1), weights.limit);
     if constexpr (kProblem.is_padding(kProblem.intermediate)) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {

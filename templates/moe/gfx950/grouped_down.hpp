@@ -75,14 +75,23 @@ struct DownOperands {
     unrolled<Mma::kColTiles>([&](int col) { bias[col] = all.load<f32x4>(offset_of(panel, col)); });
   }
 
+  // Lanes eight rows apart trade a column tile, so that each store is whole cache lines of 8 rows.
   WS_DEVICE void write_tile(const MTile& m_tile, u32 panel, int tile, const Accumulators& acc,
                             const Accumulators& bias) const {
     const Buffer own(products + u64(m_tile.first_row) * kProblem.hidden, m_tile.rows * kRowBytes);
-    u32 row = lane_row();
-    pin(row);  // Each tile's offsets would be hoisted above the main loop, and spill.
-    unrolled<Mma::kColTiles>([&](int col) {
-      own.store((tile * kTileRows + row) * kRowBytes + offset_of(panel, col),
-                kProblem.bias ? acc[col] + bias[col] : acc[col]);
+    u32 lane = lane_index();
+    pin(lane);  // Each tile's offsets would be hoisted above the main loop, and spill.
+    const bool is_upper = lane & 8;
+    const auto total = [&](int col) { return kProblem.bias ? acc[col] + bias[col] : acc[col]; };
+    unrolled<Mma::kColTiles / 2>([&](int pair) {
+      const f32x4 left = total(2 * pair), right = total(2 * pair + 1);
+      u32x4 traded = bit_cast<u32x4>(is_upper ? left : right);
+      unrolled<4>([&](int i) { traded[i] = shuffle(traded[i], lane ^ 8); });
+      const u32 start =
+          (tile * kTileRows + lane % 8) * kRowBytes + offset_of(panel, 2 * pair + is_upper);
+      own.store<Cache::kCoherent>(start, is_upper ? bit_cast<f32x4>(traded) : left);
+      own.store<Cache::kCoherent>(start + 8 * kRowBytes,
+                                  is_upper ? right : bit_cast<f32x4>(traded));
     });
   }
 
@@ -91,8 +100,8 @@ struct DownOperands {
  private:
   static constexpr u32 kRowBytes = kProblem.hidden * sizeof(float);
 
-  static WS_DEVICE u32 offset_of(u32 panel, int col) {
-    return ((2 * panel + col % 2) * kPanelColumns + lane_column(col / 2)) * sizeof(float);
+  static WS_DEVICE u32 offset_of(u32 panel, u32 col) {
+    return (2 * panel * kPanelColumns + lane_column(col)) * sizeof(float);
   }
 };
 

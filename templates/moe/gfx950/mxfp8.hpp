@@ -10,12 +10,14 @@ template <Problem kProblem>
 struct Format<kProblem, Dtype::mxfp8> {
   static constexpr int kMfmaChunks = 2, kPasses = 8;
 
-  template <int kTile, int kChunk, class Panels>
-  static WS_DEVICE f32x4 mfma(const Panels& panels, const Operand* rows, f32x4 acc) {
+  template <int kChunk, class Panels, int kColTiles>
+  static WS_DEVICE void add(const Panels& panels, const Operand* rows, f32x4 (&acc)[kColTiles]) {
     constexpr int kStep = kChunk / kMfmaChunks;
-    return mfma_scale_f32_16x16x128_f8f6f4<Panels::scale_byte(kTile, kStep), kStep>(
-        panels.codes[kTile][kStep], panels.scales[kTile][kStep], join(rows[0].chunk, rows[1].chunk),
-        rows->scales, acc);
+    const u32x8 codes = join(rows[0].chunk, rows[1].chunk);
+    unrolled<kColTiles>([&](auto col) {
+      acc[col] = mfma_scale_f32_16x16x128_f8f6f4<Panels::scale_byte(col, kStep), kStep>(
+          panels.codes[col][kStep], panels.scales[col][kStep], codes, rows->scales, acc[col]);
+    });
   }
 
   struct Writer {

@@ -2,7 +2,7 @@
 // write the tile lists, the next ones the routes, and the rest quantise x.
 #pragma once
 
-#include "../choice.hpp"
+#include "../prepare.hpp"
 #include "activations.hpp"
 #include "bitset_sort.hpp"
 
@@ -25,16 +25,14 @@ struct PrepareFew {
   WS_DEVICE void run() const {
     const u32 sorters = kFewLists + ceil_div(choices.count(), kFewChoices);
     if (WS_LIKELY(workgroup_x() < sorters)) return sort();  // It takes the longest.
-    if constexpr (kProblem.takes_codes()) {
-      copy(workgroup_x() - sorters);
-    } else if constexpr (Inputs<kProblem>::kInScratch) {
-      quantize(workgroup_x() - sorters);
+    if constexpr (Inputs<kProblem>::kInScratch) {
+      quantize_x<kProblem, kFewOctets>(x, x_row_bytes, given_scales, inputs, choices.tokens,
+                                       workgroup_x() - sorters);
     }
   }
 
  private:
   static constexpr u32 kRoutingWaves = kFewChoices / kWaveLanes;
-  static constexpr u32 kRowOctets = kProblem.live_hidden() / 8;
 
   WS_DEVICE void sort() const {
     const u32 index = (workgroup_x() - kFewLists) * kFewChoices + thread_index();
@@ -53,36 +51,6 @@ struct PrepareFew {
     } else if (wave_index() == 0) {
       const bool is_down = workgroup_x() > 0;
       sorted.write_list(is_down ? down_rows : gate_up_rows, is_down ? down_list : gate_up_list);
-    }
-  }
-
-  WS_DEVICE void copy(u32 job) const {
-#pragma unroll
-    for (u32 i = 0; i < kFewOctets; ++i) {
-      const u32 octet = (job * kFewOctets + i) * kSortThreads + thread_index();
-      const u32 token = octet / kRowOctets, column = octet % kRowOctets * 8;
-      if (token >= choices.tokens) return;
-      inputs.store(inputs.locate(token), column,
-                   given_operand<kProblem>(x, x_row_bytes, given_scales, token, column));
-    }
-  }
-
-  WS_DEVICE void quantize(u32 job) const {
-    const Buffer rows(x, (choices.tokens - 1) * x_row_bytes + 2 * kProblem.hidden);
-    u32 tokens[kFewOctets], columns[kFewOctets];
-    u32x4 values[kFewOctets];
-#pragma unroll
-    for (u32 i = 0; i < kFewOctets; ++i) {
-      const u32 octet = (job * kFewOctets + i) * kSortThreads + thread_index();
-      tokens[i] = octet / kRowOctets, columns[i] = octet % kRowOctets * 8;
-      const u32 token = smaller(tokens[i], choices.tokens - 1);
-      values[i] = rows.load<u32x4>(token * x_row_bytes + 2 * columns[i]);
-    }
-    keep_order();
-#pragma unroll
-    for (u32 i = 0; i < kFewOctets; ++i) {
-      const RowOffsets row = inputs.locate(tokens[i], tokens[i] < choices.tokens);
-      inputs.store(row, columns[i], as_operand<kProblem>(values[i]));
     }
   }
 };

@@ -58,9 +58,12 @@ struct StagedGemm {
     return chunk * kKTileBlocks + block;
   }
 
-  // Two of a lane's chunks of a row tile.
-  struct Pair {
-    u32x4 even, odd;
+  // A consumer takes a K tile in *sweeps* over the row tiles. No more chunks, or weights widened
+  // for them, would fit in registers.
+  static constexpr int kSweepChunks = kChunks == 2 && kRowTiles <= 6 ? 4 : 2;
+
+  struct Fragment {
+    u32x4 chunks[kSweepChunks];
     u32 scales;
   };
 
@@ -70,36 +73,44 @@ struct StagedGemm {
     typename Scales::All scales[ceil_div(kTiling.rows, kScaleRows) * kScaleRows];
 
     // Each address is the lane's own plus a constant. clang would keep any other in a register.
-    WS_DEVICE Pair read(int tile, int first_chunk) const {
+    WS_DEVICE Fragment read(int tile, int first_chunk) const {
       const u32x4* own = &values[lane_row()][lane_quarter()] + tile * kTileRows * kPitch;
       const u8* own_scales =
           reinterpret_cast<const u8*>(scales + lane_row()) + Scales::position(lane_quarter());
-      const auto chunk = [&](int i) { return own[place(i / kChunks * 4, i % kChunks)]; };
-      return {chunk(first_chunk), chunk(first_chunk + 1),
-              load<typename Scales::Lane>(own_scales + tile * kTileRows * sizeof(*scales))};
+      Fragment fragment;
+      unrolled<kSweepChunks>([&](int n) {
+        const int i = first_chunk + n;
+        fragment.chunks[n] = own[place(i / kChunks * 4, i % kChunks)];
+      });
+      fragment.scales =
+          load<typename Scales::Lane>(own_scales + tile * kTileRows * sizeof(*scales));
+      return fragment;
     }
   };
 
   static WS_DEVICE Stage& stage_of(u32 k_tile) { return shared_memory<Stage[2]>()[k_tile % 2]; }
 
   // Calls `body(m_tile, its index, part, parts)` with each of this workgroup's items. An M tile's
-  // panels are cut into as many parts as adds no round of the grid, so that the workgroups finish
-  // together. Each XCD takes a range of the items.
+  // panels are cut into the fewest parts while those fill whole rounds of the grid, and then into
+  // as many as the last round has room for. In both phases each XCD takes a range of the items.
   template <class Body>
   WS_DEVICE void for_items(Body body) const {
     constexpr u32 kWidest = kTiling.waves - kTiling.producers, kFewest = ceil_div(kPanels, kWidest);
     const u32 m_tiles = schedule.m_tiles();
-    const u32 most_items = ceil_div(m_tiles * kFewest, kWorkgroups) * kWorkgroups;
-    u32 parts = kFewest;
+    for (u32 first = 0, count; first < m_tiles; first += count) {
+      u32 parts = kFewest;
+      count = (m_tiles - first) * kFewest / kWorkgroups * kWorkgroups / kFewest;
+      if (count == 0) count = m_tiles - first;
 #pragma unroll
-    for (u32 width = kWidest - 1; width > 0; --width) {
-      if (m_tiles * ceil_div(kPanels, width) <= most_items) parts = ceil_div(kPanels, width);
-    }
-    const u32 items = m_tiles * parts, share = ceil_div(items, kXcds);
-    const u32 begin = xcd_begin(share), end = smaller(begin + share, items);
-    for (u32 item = begin + index_in_xcd(); item < end; item += kWorkgroups / kXcds) {
-      [[clang::always_inline]] body(schedule.m_tile(item / parts), item / parts, item % parts,
-                                    parts);
+      for (u32 width = kWidest - 1; width > 0; --width) {
+        if (count <= kWorkgroups / ceil_div(kPanels, width)) parts = ceil_div(kPanels, width);
+      }
+      const u32 items = count * parts, share = ceil_div(items, kXcds);
+      const u32 begin = xcd_begin(share), end = smaller(begin + share, items);
+      for (u32 item = begin + index_in_xcd(); item < end; item += kWorkgroups / kXcds) {
+        const u32 index = first + item / parts;
+        [[clang::always_inline]] body(schedule.m_tile(index), index, item % parts, parts);
+      }
     }
   }
 
@@ -199,30 +210,33 @@ struct StagedGemm {
   }
 
   WS_DEVICE void main_loop(const MTile& m_tile, u32 panel, typename Mma::Accumulators* acc) const {
+    // One row tile in one sweep has no branch, and a barrier and loads between K tiles.
+    constexpr bool kFinishesEach = kRowTiles > 1 || kLaneChunks<kProblem> > kSweepChunks;
     const auto fetch = [&](u32 k_tile) __attribute__((always_inline)) {
       const bool wanted = kKTiles % kTiling.depth == 0 || k_tile < kKTiles;
       return Mma::fetch(in.weights, m_tile.expert, panel, k_tile, wanted);
     };
-    const auto use = [&](const typename Mma::Panels& panels,
-                         u32 k_tile) __attribute__((always_inline)) {
+    const auto use = [&](typename Mma::Panels& panels, u32 k_tile) __attribute__((always_inline)) {
       sync_workgroup();
-      // Two chunks at a time, since no more widened weights fit in registers. Each row tile's are
-      // read from LDS while the tile before is multiplied.
-      unrolled<kLaneChunks<kProblem> / 2>([&](auto pair) {
-        Pair pairs[kRowTiles + 1] = {stage_of(k_tile).read(0, 2 * pair)};
+      Mma::clip_scales(panels, k_tile == kKTiles - 1);
+      // Each row tile is read from LDS while the one before is multiplied.
+      unrolled<kLaneChunks<kProblem> / kSweepChunks>([&](auto sweep) {
+        constexpr int kFirst = sweep * kSweepChunks;
+        Fragment rows[kRowTiles + 1] = {stage_of(k_tile).read(0, kFirst)};
         for_row_tiles<kRowTiles>(m_tile.rows, [&](int tile) {
-          if (tile + 1 < kRowTiles) pairs[tile + 1] = stage_of(k_tile).read(tile + 1, 2 * pair);
+          if (tile + 1 < kRowTiles) rows[tile + 1] = stage_of(k_tile).read(tile + 1, kFirst);
           keep_order();
           const auto operand_of = [&](int, int chunk) {
-            return Operand{chunk % 2 ? pairs[tile].odd : pairs[tile].even, pairs[tile].scales};
+            return Operand{rows[tile].chunks[chunk % kSweepChunks], rows[tile].scales};
           };
-          Mma::template multiply<1, 2 * pair, 2 * pair + 2>(panels, operand_of, acc + tile);
+          Mma::template multiply<1, kFirst, kFirst + kSweepChunks>(panels, operand_of, acc + tile);
         });
-        Mma::template finish<kRowTiles>(acc);
+        if (kFinishesEach) Mma::template finish<kRowTiles>(acc);
       });
     };
     let_tokens_go_first();
     pipeline<kKTiles, kTiling.depth, true>(fetch, use);
+    if (!kFinishesEach) Mma::template finish<kRowTiles>(acc);
   }
 };
 

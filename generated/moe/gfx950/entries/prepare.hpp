@@ -12,7 +12,7 @@ WS_KERNEL(kSortThreads) WS_ENTRY(prepare)(
     u32 down_rows, u32 list_stride, TileList* gate_up_list, TileList* down_lists, Route* routes,
     u8* x_codes, u8* x_scales, u32 wide_ids, const int* local_tokens, const u8* given_scales) {
   static_assert(sizeof(Sorter::Shared) == 49280);
-  prepare<kProblem>(
+  prepare<kProblem, 4>(
       {ids, weights, mask, tokens, u32(kProblem.top_k), experts, wide_ids, local_tokens},
       {sorters, span, windows, window_tokens, gate_up_rows, down_rows},
       {gate_up_list, down_lists, list_stride, routes}, x, x_row_bytes, given_scales, x_codes,

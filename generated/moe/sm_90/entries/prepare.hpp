@@ -14,13 +14,13 @@ WS_KERNEL(kSortThreads) WS_ENTRY(prepare)(
   static_assert(sizeof(Sorter::Shared) == 65792);
   // The usual call gets a copy without `Choices::amend`, which would lie all through its cold code.
   if (WS_LIKELY(!wide_ids && !local_tokens)) {
-    return prepare<kProblem>(
+    return prepare<kProblem, 1>(
         {ids, weights, mask, tokens, u32(kProblem.top_k), experts, 0, nullptr},
         {sorters, span, windows, window_tokens, gate_up_rows, down_rows},
         {gate_up_list, down_lists, list_stride, routes}, x, x_row_bytes, given_scales, x_codes,
         x_scales);
   }
-  prepare<kProblem>(
+  prepare<kProblem, 1>(
       {ids, weights, mask, tokens, u32(kProblem.top_k), experts, wide_ids, local_tokens},
       {sorters, span, windows, window_tokens, gate_up_rows, down_rows},
       {gate_up_list, down_lists, list_stride, routes}, x, x_row_bytes, given_scales, x_codes,
