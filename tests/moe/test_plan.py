@@ -35,6 +35,7 @@ def test_impossible_specs_are_refused(generate_package, text, message):
 LONGEST = {"scale_rule": "rceil", "activation": "swiglu_clamped", "bias": True, "top_k": 32}
 APART = {"medium_down_rows": 112, "large_down_rows": 128, "huge_down_rows": 96}  # No tiers merge.
 LAYER = variant(experts=257, top_k=9, hidden=7168)  # It has every tier.
+WIDE = variant(experts=257, top_k=9, intermediate=2048)  # And so has this, grouped.
 
 
 def changed_lines(folder, target, before, after):
@@ -68,7 +69,7 @@ def changed_lines(folder, target, before, after):
     ],
 )
 def test_a_shape_adds_under_40_lines_of_at_most_100_columns(tmp_path, target, spec, hints):
-    others = spec_text(LAYER)
+    others = spec_text(LAYER, WIDE)
     added = spec_text(spec, **hints).partition("\n")[2]
     lines = changed_lines(tmp_path, target, others, others + added)
     assert 35 < len(lines) < 40 and max(len(line[1:]) for line in lines) <= 100
