@@ -53,10 +53,10 @@ LIMITS: dict[str, list[Limit]] = {
             reason="a page holds a multiple of 16 keys, or one plain key"),
         Limit("heads * max_queries <= 512", (True,), reason="the queries must fit in LDS"),
         Limit("page_size * 132", range(0, 9223372036854775807)),
-        Limit("max_queries * heads * 132 + 1024 - max_queries * heads * 132 % 1024",
-            range(0, 163841), "gfx950"),
-        Limit("max_queries * heads * 132 + 1024 - max_queries * heads * 132 % 1024",
-            range(0, 232449), "sm_90"),
+        Limit("max_queries * heads * 128 + 1024 * ceil_div(threads, 256)", range(0, 163841),
+            "gfx950", given={'threads': 512}),
+        Limit("max_queries * heads * 128 + 1024 * ceil_div(threads, 256)", range(0, 232449),
+            "sm_90", given={'threads': 512}),
     ],
     "indexer_prepare": [
         Limit("page_size", range(1, 4097)),
@@ -70,6 +70,8 @@ LIMITS: dict[str, list[Limit]] = {
     ],
     "indexer_topk": [
         Limit("k", range(1, 4097)),
+        Limit("94720 + 4 * k", range(0, 163841), "gfx950"),
+        Limit("94720 + 4 * k", range(0, 232449), "sm_90"),
     ],
     "indexer_write": [
         Limit("page_size", range(1, 4097)),

@@ -25,7 +25,7 @@ KERNELS.add("gfx950/indexer_logits_h64.hip",
     Plan(threads=512, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, occupancy=1)))
 KERNELS.add("sm_90/indexer_logits_h32.hip",
     dict(heads=32, max_queries=4, page_size=64, layout="shuffled"), Plan(threads=512,
-    dynamic_lds_bytes=17408, grid_constants=dict(compute_units=132, occupancy=1)))
+    dynamic_lds_bytes=18432, grid_constants=dict(compute_units=132, occupancy=1)))
 KERNELS.add("sm_90/indexer_logits_h64.hip",
     dict(heads=64, max_queries=4, page_size=64, layout="shuffled"), Plan(threads=512,
     dynamic_lds_bytes=34816, grid_constants=dict(compute_units=132, occupancy=1)))

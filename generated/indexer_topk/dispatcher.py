@@ -68,7 +68,7 @@ def indexer_topk(
         counts: int32 [rows], contiguous, 4-byte aligned.
     """
     checks.check_range("k", k, 1, 4096, 1)
-    checks.check_range("queries", queries, 1, 2147483647, 1)
+    checks.check_range("queries", queries, 1, 65535, 1)
     checks.check_range("page_size", page_size, 1, 2147483647, 1)
     rows = _OPERANDS["logits"].size(logits, 0)
     checks.check_range("rows", rows, 0, 2147483647, 1)
@@ -90,11 +90,11 @@ def indexer_topk(
     compute_units = kernel.plan.grid_constants["compute_units"]
     out = _OPERANDS["out"].output(backend, out, _DTYPES['int32'], [rows, k])
     counts = _OPERANDS["counts"].output(backend, counts, _DTYPES['int32'], [rows])
-    _grid = (rows, min(max(compute_units // max(rows, 1), 1), 32), 1)
+    _grid = (rows // queries, min(max(compute_units // max(rows, 1), 1), 32), queries)
     if min(_grid) > 0:
-        candidates = backend.scratch([rows if 2 * rows <= compute_units else 0, 16384 + 32],
+        candidates = backend.scratch([rows if 2 * rows <= compute_units else 0, 32 + 8192],
             _DTYPES['int64'][0])
-        counters = backend.counters(min(rows, compute_units))
+        counters = backend.counters(32 * min(rows, compute_units // 2))
         _args = (logits, lengths, rows, queries, width, _declared.stride(logits, 0), page_table,
             out, counts, candidates, counters, page_size, table_width,
             _declared.stride(page_table, 0), _declared.stride(out, 0))

@@ -16,7 +16,7 @@ WS_DEVICE u32 position_of(Entry entry) { return ~u32(entry); }
 // A cut is an entry too, which those above it pass. This one lets pass all from `key` up.
 WS_DEVICE Entry cut_below(u32 key) { return make_entry(key - 1, 0); }
 
-// Each thread's items. Those past the first `used`, which all threads agree on, are empty.
+// Each thread's items. Those past the first `used`, which the wave agrees on, are empty.
 template <class T, u32 kMost>
 struct Held {
   T items[kMost] = {};
@@ -25,11 +25,12 @@ struct Held {
   // Calls `body(n)` for each item in use, and perhaps for a few more.
   template <class Body>
   WS_DEVICE void each(Body body) const {
+    constexpr u32 kAtOnce = smaller(kMost, 4u);
 #pragma unroll
-    for (u32 first = 0; first < kMost; first += 4) {
+    for (u32 first = 0; first < kMost; first += kAtOnce) {
       if (first > 0 && first >= used) break;
 #pragma unroll
-      for (u32 n = first; n < first + 4; ++n) body(n);
+      for (u32 n = first; n < first + kAtOnce; ++n) body(n);
     }
   }
 };
@@ -53,19 +54,26 @@ class Cutter {
       store(bins_ + bin, u32x4(0));
   }
 
-  // There must be at least `quota.least` entries.
+  // With fewer entries than the quota, all pass.
   template <u32 kMost>
   WS_DEVICE Entry find(const Held<Entry, kMost>& entries, Quota quota) {
     Held<u32, kMost> words = {.used = entries.used};
 #pragma unroll
     for (u32 n = 0; n < kMost; ++n) words.items[n] = key_of(entries.items[n]);
-    const Band keys = narrow(words, quota);
+    return cut_at(narrow(words, quota), entries, quota);
+  }
+
+  // The cut for a band of keys from `narrow`.
+  template <u32 kMost>
+  WS_DEVICE Entry cut_at(Band keys, const Held<Entry, kMost>& entries, Quota quota) {
     if (WS_LIKELY(keys.above + keys.within <= quota.most)) return cut_below(keys.low);
+    if (keys.low == 0) return cut_below(1);  // There are none.
 
     // Too many share one key, so their positions decide.
+    Held<u32, kMost> words = {.used = entries.used};
 #pragma unroll
     for (u32 n = 0; n < kMost; ++n) {
-      words.items[n] = words.items[n] == keys.low ? u32(entries.items[n]) : 0;
+      words.items[n] = key_of(entries.items[n]) == keys.low ? u32(entries.items[n]) : 0;
     }
     const Band positions = narrow(words, {quota.least - keys.above, quota.most - keys.above});
     return Entry(keys.low) << 32 | (positions.low - 1);
@@ -75,12 +83,14 @@ class Cutter {
   // band is one word. Words of 0 do not count.
   //
   // Additions to one bin take turns. So the bins start from the words' own range, which spreads a
-  // tight cluster, and the lowest word is never counted: masked logits all have it.
+  // tight cluster, and the lowest word is never counted: masked logits all have it. They first
+  // cover only the top of that range, or most would go to the exponents near zero.
   template <u32 kMost>
   WS_DEVICE Band narrow(const Held<u32, kMost>& words, Quota quota) {
     const Band range = range_of(words);
     if (range.span == 0) return range;
-    Band band = {range.low + 1, range.span - 1, 0, kMany};
+    const u32 reach = smaller(range.span, kFirstReach) - 1;
+    Band band = {range.low + range.span - reach, reach, 0, kMany};
     do {
       const u32 shift = larger(bit_width(band.span), kBinBits) - kBinBits;
       words.each([&](u32 n) {
@@ -93,17 +103,23 @@ class Cutter {
       const u32x4 found = found_;
       const u32 skipped = uniform(found.x) << shift, above = uniform(found.y);
       const u32 within = uniform(found.z);
-      if (within == 0) return {range.low, 0, above, kMany};
-      band = {band.low + skipped, smaller(band.span - skipped, (1u << shift) - 1),
-              band.above + above, within};
-    } while (band.span > 0 && band.above + band.within > quota.most);
+      if (WS_LIKELY(within > 0)) {
+        band = {band.low + skipped, smaller(band.span - skipped, (1u << shift) - 1),
+                band.above + above, within};
+      } else if (band.low - range.low > 1) {
+        band = {range.low + 1, band.low - range.low - 2, above, kMany};
+      } else {
+        return {range.low, 0, band.above + above, kMany};
+      }
+    } while (band.within == kMany || (band.span > 0 && band.above + band.within > quota.most));
     return band;
   }
 
  private:
   static constexpr u32 kLaneBins = 32, kBins = kLaneBins * kWaveLanes;
   static constexpr u32 kBinBits = kWaveLanes == 64 ? 11 : 10;
-  static constexpr u32 kMany = 1 << 30;  // For a count that is not known.
+  static constexpr u32 kFirstReach = 16 << 23;  // As keys, 16 powers of two.
+  static constexpr u32 kMany = 1 << 30;         // For a count that is not known.
 
   template <u32 kMost>
   WS_DEVICE Band range_of(const Held<u32, kMost>& words) {

@@ -7,21 +7,22 @@
 #pragma once
 
 #include "output.hpp"
-#include "share.hpp"
+#include "sorter.hpp"
 
 namespace ws::topk {
 
-constexpr u32 kMostSplits = 32, kExchangeEntries = 16384;
+constexpr u32 kMostSplits = 32;
 
 // A row's scratch. Each split has `Quota::most` entries, of which the last may be empty.
 struct Exchange {
   Entry cuts[kMostSplits];
-  Entry entries[kExchangeEntries];
+  Entry entries[kTileEntries];
 };
 
+template <u32 kK>
 struct Shared {
   Pool pool;
-  Sorter sorter;
+  Sorter<kK> sorter;
   u32 ticket;
 };
 
@@ -33,14 +34,14 @@ WS_DEVICE u32 splits_for(u32 length, u32 workgroups) {
 
 // There is room for all that a guessed cut usually lets pass.
 WS_DEVICE Quota quota_for(u32 k, u32 splits, const Share& share) {
-  if (splits == 1) return {k, k};
   const u32 usual = share.sample_rank(k) * share.tiles();
-  const u32 most = smaller(smaller(usual + usual / 2, kExchangeEntries / splits), kTileEntries);
-  return {smaller(smaller(generously(k / splits), k), most), most};
+  const u32 most = smaller(usual + usual / 2, quick_divide(kTileEntries, splits));
+  return {smaller(smaller(generously(quick_divide(k, splits)), k), most), most};
 }
 
 // Tells whether this workgroup came last, and so sees what all the others left.
-WS_DEVICE bool publish(Shared& shared, u32 splits, u32 room, Entry cut, Buffer exchange,
+template <u32 kK>
+WS_DEVICE bool publish(Shared<kK>& shared, u32 splits, u32 room, Entry cut, Buffer exchange,
                        u32* counter) {
   const u32 split = workgroup_y(), first = kMostSplits + split * room, count = shared.pool.count();
   for (u32 n = thread_index(); n < room; n += kThreads) {
@@ -54,48 +55,70 @@ WS_DEVICE bool publish(Shared& shared, u32 splits, u32 room, Entry cut, Buffer e
   return uniform(shared.ticket) == splits - 1;
 }
 
-// Leaves in the pool the k best of the splits' entries, or fewer if a cut was too high.
-WS_DEVICE void merge(Pool& pool, u32 k, u32 splits, u32 entries, Buffer exchange) {
+// The splits' entries that pass the highest of their cuts. Nothing that was dropped beats these.
+WS_DEVICE Tile collect(u32 splits, u32 entries, Buffer exchange) {
   const auto read = [&](u32 index) {
     return exchange.load<Entry, Cache::kCoherent>(sizeof(Entry) * index);
   };
   const Entry theirs = read(smaller(lane_index(), splits - 1));
-  pool.empty();
-  Entry cut = 0;
-  for (u32 first = 0; first < entries; first += kTileEntries) {
-    Tile tile;
-    tile.each(
-        [&](u32 n) { tile.items[n] = read(kMostSplits + first + n * kThreads + thread_index()); });
-    tile.used = ceil_div(entries - first, kThreads);
-    const u32 key = wave_max(key_of(theirs));
-    cut = larger(cut, Entry(key) << 32 | wave_max(key_of(theirs) == key ? u32(theirs) : 0));
-    pool.offer(tile, first + kTileEntries >= entries, {k, k}, cut);
+  Tile tile;
+  tile.each([&](u32 n) { tile.items[n] = read(kMostSplits + n * kThreads + thread_index()); });
+  const u32 key = wave_max(key_of(theirs));
+  const Entry cut = Entry(key) << 32 | wave_max(key_of(theirs) == key ? u32(theirs) : 0);
+  tile.each([&](u32 n) { tile.items[n] = tile.items[n] > cut ? tile.items[n] : 0; });
+  tile.used = ceil_div(entries, kThreads);
+  return tile;
+}
+
+// Leaves the k best of a long row in the pool, unless this workgroup's part ends sooner.
+template <u32 kK>
+WS_DEVICE bool select_long(Shared<kK>& shared, Row row, u32 splits, Exchange* scratch,
+                           u32* counter) {
+  Pool& pool = shared.pool;
+  const Share share(row, workgroup_y(), splits);
+  const Quota quota = splits == 1 ? Quota{kK, kTileEntries} : quota_for(kK, splits, share);
+  const Entry cut = share.gather(pool, kK, quota, true);
+  Tile finalists;
+  if (splits == 1) {
+    finalists = pool.read(pool.count());
+  } else {
+    const Buffer exchange(scratch, sizeof(Entry) * (kMostSplits + splits * quota.most));
+    if (!publish(shared, splits, quota.most, cut, exchange, counter)) return false;
+    finalists = collect(splits, splits * quota.most, exchange);
+    if (thread_index() == 0) add_to_counter(counter, -splits);
   }
+  pool.keep_best(finalists, {kK, kK});
+  if (WS_UNLIKELY(pool.count() < kK)) {
+    sync_workgroup();
+    Share(row, 0, 1).gather(pool, kK, {kK, kK}, false);
+  }
+  return true;
 }
 
 // `workgroups` are those that this row has, along y.
 template <u32 kK>
 WS_DEVICE void select_row(Row row, Output output, u32 workgroups, Exchange* scratch, u32* counter) {
-  u32 split = workgroup_y(), splits = splits_for(row.length, workgroups);
-  if (split >= splits) return;
-  if (row.length <= kK) return output.write_all<kK>(row.length);
-  Shared& shared = shared_memory<Shared>();
-  shared.pool.cutter.clear(), shared.sorter.clear();
-  for (bool guesses = row.length > kTileEntries;; guesses = false, split = 0, splits = 1) {
-    const Share share(row, split, splits);
-    const Quota quota = quota_for(kK, splits, share);
-    shared.pool.empty();
-    const Entry cut = share.gather(shared.pool, kK, quota, guesses);
-    if (splits > 1) {
-      const Buffer exchange(scratch, sizeof(Entry) * (kMostSplits + splits * quota.most));
-      if (!publish(shared, splits, quota.most, cut, exchange, counter)) return;
-      merge(shared.pool, kK, splits, splits * quota.most, exchange);
-      if (thread_index() == 0) add_to_counter(counter, -splits);
-    }
-    if (WS_LIKELY(shared.pool.count() == kK)) break;
-    sync_workgroup();
+  const u32 splits = splits_for(row.length, workgroups);
+  if (workgroup_y() >= splits) return;
+  if (row.length <= kK) return output.write<kK>(row.length, [](u32 n) { return n; });
+  Shared<kK>& shared = shared_memory<Shared<kK>>();
+  int prefetched = output.prefetch(row.length);
+  if (row.length <= kTileEntries) {
+    const Tile tile = Share(row).first_tile();
+    shared.sorter.compact(tile, shared.pool.cutter.find(tile, {kK, kK}));
+  } else {
+    if (!select_long(shared, row, splits, scratch, counter)) return;
+    shared.sorter.sort(shared.pool, row.length);
   }
-  shared.sorter.write<kK>(shared.pool, row.length, output);
+  pin(prefetched);
+  output.write<kK>(kK, [&](u32 n) { return shared.sorter[n]; });
+}
+
+// Call this first, while the row's length is on its way.
+template <u32 kK>
+WS_DEVICE void prepare() {
+  Shared<kK>& shared = shared_memory<Shared<kK>>();
+  shared.pool.cutter.clear(), shared.sorter.clear();
 }
 
 }  // namespace ws::topk

@@ -98,6 +98,7 @@ PROBE(read_lane, read_lane(a, kWaveLanes - 3))
 PROBE(load_invariant, load_invariant(in + 16 + 4 * workgroup_x()))
 PROBE(load_uniform, load_uniform(in + 16 + 4 * workgroup_x()))
 PROBE(buffer_load, Buffer(in, 1600).load<u32x4, Cache::kReadOnce>(16 * i))
+PROBE(buffer_words, Buffer(in, 1600).load_words(4 * i))
 PROBE(buffer_step, Buffer(in, 1600).load<u32x2>(8 * (i % 100), 64))
 PROBE(buffer_narrow, u32x4{Buffer(in, 1600).load<u8>(3 * i), Buffer(in, 1600).load<u16>(2 * i),
                            Buffer(in, 1600).load<u32>(4 * i), 0u})
@@ -130,6 +131,15 @@ PROBE_BODY(add_to_shared,
   add_to_shared(total, a);
   sync_workgroup();
   return total;
+)
+
+PROBE_BODY(set_in_shared,
+  static WS_SHARED u32 bits;
+  if (thread_index() == 0) bits = 0;
+  sync_workgroup();
+  set_in_shared(bits, 1u << a % 16 * 2);
+  sync_workgroup();
+  return bits;
 )
 
 PROBE_BODY(add_to_counter,

@@ -106,6 +106,7 @@ EXACT_INTEGERS = {
     "load_uniform": lambda: [A[4 + INDEX // THREADS % 2]],
     "sync_workgroup": lambda: [A[INDEX ^ (THREADS - 1)]],
     "add_to_shared": lambda: [over(A, THREADS)],
+    "set_in_shared": lambda: [over(1 << A % 16 * 2, THREADS, combine=np.bitwise_or.reduce)],
     "hints": lambda: [A + (B >> 1 & 1) + (C >> 1 & 2)],
 }
 
@@ -234,6 +235,7 @@ def test_past_a_buffers_end_loads_give_zero_and_stores_vanish(probe):
     data = np.r_[WORDS.view(np.uint8).flatten()[:1600], np.zeros(16 * COUNT - 1600, np.uint8)]
     words = data.view(np.uint32)
     probe.gives("buffer_load", *words.reshape(-1, 4).T)
+    probe.gives("buffer_words", *(words[INDEX + n] for n in range(4)))
     probe.gives("buffer_step", *words.reshape(-1, 2)[INDEX % 100 + 8].T)
     probe.gives("buffer_narrow", data[3 * INDEX], data.view(np.uint16)[INDEX], words[INDEX], 0)
     probe("buffer_store")

@@ -41,22 +41,28 @@ class Logits {
   WS_DEVICE explicit Logits(const LogitsArguments& arguments) : a_(arguments) {}
 
   WS_DEVICE void run() const {
-    const u64 total = total_cost(), me = xcd_swizzled(Problem::kWorkgroups);
+    // Each wave walks the line by itself, a request to a lane.
+    const u32 me = xcd_swizzled(Problem::kWorkgroups);
+    int length = length_of(lane_index()), likely_pages = prefetch_pages(me);
+    const u32 later_cost = cost_from(kWaveLanes);
+    int stop = prefix_sum(cost_of(tiles_of(length)));
+    const u64 total = read_lane(stop, kWaveLanes - 1) + later_cost;
     const int begin = total * me / Problem::kWorkgroups;
     const int end = total * (me + 1) / Problem::kWorkgroups;
-    // Each wave walks the line by itself, a request to a lane.
-    int passed = 0;
-    for (int first = 0; first < a_.requests && passed < end; first += kWaveLanes) {
-      const int length = length_of(first + lane_index()), tiles = tiles_of(length);
-      const int stop = passed + prefix_sum(cost_of(tiles)), start = stop - tiles;
+    for (int first = 0;;) {
+      const int tiles = tiles_of(length), start = stop - tiles;
       const int from = larger(begin - start, 0), to = smaller(end - start, tiles);
       for (u64 waiting = ws::ballot(from < to); waiting; waiting &= waiting - 1) {
         const u32 lane = first_lane(waiting >> lane_index() & 1);
         score_tiles(first + lane, read_lane(length, lane), read_lane(from, lane),
                     read_lane(to, lane));
       }
-      passed = read_lane(stop, kWaveLanes - 1);
+      const int passed = read_lane(stop, kWaveLanes - 1);
+      if ((first += kWaveLanes) >= a_.requests || passed >= end) break;
+      length = length_of(first + lane_index());
+      stop = passed + prefix_sum(cost_of(tiles_of(length)));
     }
+    pin(likely_pages);
   }
 
  private:
@@ -66,11 +72,13 @@ class Logits {
   static constexpr u32 kHeads = Problem::kHeads;
   static constexpr u32 kThreads = Problem::kThreads;
   static constexpr u32 kTileKeys = kMmaWaves * kWaveLanes, kTeams = kThreads / kTileKeys;
-  static constexpr int kStartCost = 4;  // Of turning to another request, in tiles.
+  static constexpr int kStartCost = 8;  // Of turning to another request, in tiles.
+
+  static_assert(Problem::kMaxQueries * kHeads <= kThreads, "a thread stages each weight");
 
   struct Shared {
     typename Product::Query queries[Problem::kMaxQueries];
-    alignas(16) float weights[Problem::kMaxQueries][kHeads];
+    alignas(16) float weights[kThreads];  // Query after query.
   };
 
   struct Pages {
@@ -89,7 +97,7 @@ class Logits {
   static constexpr u32 kPasses = ceil_div(Problem::kMaxQueries * kQueryItems, kThreads);
   struct Queries {
     u32x4 chunks[kPasses];
-    float weights[kPasses];
+    float weight;
   };
 
   static WS_DEVICE Shared& shared() { return shared_memory<Shared>(); }
@@ -102,16 +110,26 @@ class Logits {
   }
   static WS_DEVICE int cost_of(int tiles) { return tiles ? tiles + kStartCost : 0; }
 
-  WS_DEVICE u32 total_cost() const {
+  // Of the requests from `first` on.
+  WS_DEVICE u32 cost_from(u32 first) const {
+    if (first >= a_.requests) return 0;
     constexpr u32 kAtOnce = 256;
     int cost = 0;
-    for (u32 first = 0; first < a_.requests; first += kAtOnce) {
+    for (; first < a_.requests; first += kAtOnce) {
 #pragma unroll
       for (u32 n = 0; n < kAtOnce; n += kWaveLanes) {
         cost += cost_of(tiles_of(length_of(first + n + lane_index())));
       }
     }
     return uniform(reduce_neighbours<kWaveLanes>(cost, Sum()));
+  }
+
+  // While the lengths are on their way, brings the start of the row of pages into the caches that
+  // this workgroup would take if all were equally long.
+  WS_DEVICE int prefetch_pages(u32 workgroup) const {
+    const u32 request = (u64(2 * workgroup + 1) * a_.requests) / (2 * Problem::kWorkgroups);
+    const Buffer row(a_.page_table[request], wave_index() == 0 ? 4 * a_.table_width : 0);
+    return row.load<int>(8192 / kWaveLanes * lane_index());
   }
 
   // Tiles `from` up to `to` of one request.
@@ -125,7 +143,8 @@ class Logits {
     Keys next = load_keys(first_pages, tile, to);
     stage(queries);
     for (; tile < to; tile += kTeams) {
-      const Keys keys = next;
+      Keys keys = next;
+      wait_for(keys);
       const Pages later = look_up(table, tile + 2 * kTeams);
       next = load_keys(pages, tile + kTeams, to), pages = later;
       keep_order();
@@ -133,19 +152,28 @@ class Logits {
     }
   }
 
-  // In place of a query that does not exist it reads the last again.
+  // Here, and not inside the loop over queries, where clang would wait for the next tile too.
+  static WS_DEVICE void wait_for(Keys& keys) {
+#pragma unroll
+    for (auto& run : keys.chunks) pin(run[0]), pin(run[1]);
+    pin(keys.scale);
+  }
+
+  // A query that does not exist is not read.
   WS_DEVICE Queries load_queries(u32 request) const {
     Queries queries;
+    const u32 query_bytes = (kHeads - 1) * a_.q.head_stride + kChannels;
 #pragma unroll
     for (u32 pass = 0; pass < kPasses; ++pass) {
       const u32 item = pass * kThreads + thread_index(), part = item % kQueryItems;
-      const u32 query = smaller<u32>(uniform(item / kQueryItems), a_.queries - 1);
-      const u32 head = Product::staged_head(part);
-      const u8* heads = a_.q.data + request * a_.q.request_stride + query * a_.q.query_stride;
-      queries.chunks[pass] =
-          load<u32x4>(heads + head * a_.q.head_stride + 16 * Product::staged_chunk(part));
-      queries.weights[pass] = a_.weights[request * a_.queries + query][head];
+      const u32 query = uniform(item / kQueryItems);
+      const Buffer heads(a_.q.data + request * a_.q.request_stride + query * a_.q.query_stride,
+                         query < a_.queries ? query_bytes : 0);
+      const u32 head = Product::staged_head(part) * u32(a_.q.head_stride);
+      queries.chunks[pass] = heads.load<u32x4>(head + 16 * Product::staged_chunk(part));
     }
+    const u32 query = smaller<u32>(thread_index() / kHeads, a_.queries - 1);
+    queries.weight = a_.weights[request * a_.queries + query][thread_index() % kHeads];
     return queries;
   }
 
@@ -153,12 +181,11 @@ class Logits {
     sync_workgroup();  // The previous request's queries have been read.
 #pragma unroll
     for (u32 pass = 0; pass < kPasses; ++pass) {
-      const u32 item = pass * kThreads + thread_index(), part = item % kQueryItems;
-      const u32 query = uniform(item / kQueryItems);
+      const u32 item = pass * kThreads + thread_index(), query = uniform(item / kQueryItems);
       if (query >= a_.queries) break;
-      Product::stage(shared().queries[query], part, queries.chunks[pass]);
-      shared().weights[query][Product::staged_head(part)] = queries.weights[pass];
+      Product::stage(shared().queries[query], item % kQueryItems, queries.chunks[pass]);
     }
+    shared().weights[thread_index()] = queries.weight;
     Product::finish_staging();
     sync_workgroup();
   }
@@ -229,10 +256,10 @@ class Logits {
 #pragma unroll 1
     do {
       const float sum =
-          Product::score(shared().queries[query], shared().weights[query], keys.chunks);
+          Product::score(shared().queries[query], shared().weights + query * kHeads, keys.chunks);
       const int seen = smaller(larger(length - a_.queries + query + 1, 0), a_.width);
       const Buffer row(a_.out[request * a_.queries + query], 4 * seen);
-      row.store(offset, keys.exists ? sum * keys.scale : -kInfinity);
+      row.store<Cache::kCoherent>(offset, keys.exists ? sum * keys.scale : -kInfinity);
     } while (++query < a_.queries);
   }
 

@@ -27,9 +27,11 @@ indexer_topk_k2048(
     ws::i64 out_stride0) {
   wait_for_previous_launch();
   allow_next_launch();
-  const u32 row = workgroup_x(), request = row / queries;
-  const int later_rows = queries - 1 - row % queries;
-  const int seen = larger(lengths[request], later_rows) - later_rows;
+  const u32 request = workgroup_x(), row = request * queries + workgroup_z();
+  const int length = lengths[request], later_rows = queries - 1 - workgroup_z();
+  const u32 workgroups = topk::quick_divide(kComputeUnits, rows);
+  topk::prepare<kK>();
+  const int seen = larger(length, later_rows) - later_rows;
   const topk::Row from = {logits + row * logits_stride0, u32(smaller(seen, width))};
   const topk::Output to = {
       .indices = out + row * out_stride0,
@@ -39,5 +41,5 @@ indexer_topk_k2048(
       .page_size = u32(page_size),
   };
   auto* exchange = reinterpret_cast<topk::Exchange*>(candidates) + row;
-  topk::select_row<kK>(from, to, kComputeUnits / rows, exchange, counters + row);
+  topk::select_row<kK>(from, to, workgroups, exchange, counters + 32 * row);
 }

@@ -7,8 +7,8 @@
 
 namespace ws::topk {
 
-// A *step* is one entry for each thread.
-constexpr u32 kTileSteps = 16, kTileEntries = kTileSteps * kThreads;
+// What the workgroup holds in registers at once.
+constexpr u32 kTileEntries = 8192, kTileSteps = kTileEntries / kThreads;
 using Tile = Held<Entry, kTileSteps>;
 
 // Lies in LDS. All threads call each function together.
@@ -21,42 +21,36 @@ class Pool {
     if (thread_index() == 0) count_ = 0;
   }
 
-  WS_DEVICE u32 count() const { return uniform(count_); }
+  WS_DEVICE u32 count() const { return uniform(count_); }  // With any that did not fit.
   WS_DEVICE Entry operator[](u32 index) const { return entries_[index]; }
 
-  // Adds the entries that pass `cut`, in no order. If the pool overflows, or after the last tile
-  // holds more than its quota, the cut rises and thins it out. Whatever is dropped fails the cut.
-  WS_DEVICE void offer(const Tile& tile, bool is_last, Quota quota, Entry& cut) {
-    for (bool added = false;;) {
-      sync_workgroup();  // Everyone has read the count.
-      if (!added) added = add(tile, cut);
-      sync_workgroup();
-      const u32 wanted = count();
-      const bool overflows = wanted > kTileEntries;
-      if (!overflows && (!is_last || wanted <= quota.most)) return;
-      const u32 most = overflows ? larger(quota.most, quota.least + quota.least / 4) : quota.most;
-      cut = larger(cut, thin_out(overflows ? uniform(stored_) : wanted, {quota.least, most}));
-      if (!overflows) return;
-    }
-  }
-
- private:
-  WS_DEVICE Entry thin_out(u32 count, Quota quota) {
+  WS_DEVICE Tile read(u32 count) const {
     Tile all = {.used = ceil_div(count, kThreads)};
     all.each([&](u32 n) {
       const u32 index = n * kThreads + thread_index();
       const Entry entry = entries_[index];
       all.items[n] = index < count ? entry : 0;
     });
-    const Entry cut = cutter.find(all, quota);
+    return all;
+  }
+
+  // Replaces the pool's entries by a quota of these, and returns the cut.
+  WS_DEVICE Entry keep_best(const Tile& tile, Quota quota) {
+    const Entry cut = cutter.find(tile, quota);
     empty();
     sync_workgroup();
-    add(all, cut);
+    add(tile, cut);
     sync_workgroup();
     return cut;
   }
 
-  // A wave adds all that it has above the cut, or nothing if that does not fit.
+  // Raises the cut over what the pool holds, and drops whatever then fails it.
+  WS_DEVICE Entry thin_out(Quota quota) {
+    return keep_best(read(count() > kTileEntries ? uniform(stored_) : count()), quota);
+  }
+
+  // A wave adds all that it has above the cut, in no order, or nothing if that does not fit.
+  // Barriers must part this from reads of the count.
   WS_DEVICE bool add(const Tile& tile, Entry cut) {
     u32 passing = 0, next = 0;
     tile.each([&](u32 n) { passing += count_lanes(tile.items[n] > cut); });
@@ -75,6 +69,7 @@ class Pool {
     return true;
   }
 
+ private:
   u32 count_;   // With those that did not fit.
   u32 stored_;  // Without them, after an overflow.
   Entry entries_[kTileEntries];

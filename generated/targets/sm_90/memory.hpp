@@ -64,6 +64,7 @@ WS_DEVICE T load_uniform(const T* address) {
 }
 
 WS_DEVICE u32 add_to_shared(u32& word, u32 value) { return atomicAdd(&word, value); }
+WS_DEVICE void set_in_shared(u32& word, u32 bits) { atomicOr(&word, bits); }
 
 // Starts bringing a line into L2.
 WS_DEVICE void prefetch(const void* global) {
@@ -88,6 +89,15 @@ class Buffer {
   WS_DEVICE T load(u32 offset, u32 step = 0) const {
     offset += step;
     return offset < bytes_ ? ws::load<T, kCache>(address(offset)) : T(0);
+  }
+
+  WS_DEVICE u32x4 load_words(u32 offset) const {
+    if (offset >= bytes_) return 0;
+    if (u64(address(offset)) % 16 == 0 && bytes_ - offset >= 16) {
+      return ws::load<u32x4>(address(offset));
+    }
+    return {load<u32>(offset), load<u32>(offset + 4), load<u32>(offset + 8),
+            load<u32>(offset + 12)};
   }
 
   // The policy is ignored: every store reaches the one L2 that all multiprocessors share.

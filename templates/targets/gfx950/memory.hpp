@@ -88,6 +88,9 @@ class Buffer {
     }
   }
 
+  // Four words that are aligned only as one is, and of which the last few may lie past the end.
+  WS_DEVICE u32x4 load_words(u32 offset) const { return load<u32x4>(offset); }
+
   // There is no scalar offset on purpose: with one, clang omits a wait state that wide stores need.
   template <Cache kCache = Cache::kKeep, class T>
   WS_DEVICE void store(u32 offset, T value) const {

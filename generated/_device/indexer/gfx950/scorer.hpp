@@ -43,8 +43,7 @@ struct Scorer {
       if (n % kRuns == 0 && n + kRuns < kProducts) read(n / kRuns + 1);
       if (n < kProducts) {
         const u32x8 key = join(keys[n % kRuns][0], keys[n % kRuns][1]);
-        products[n] =
-            mfma_scale_f32_16x16x128_f8f6f4(heads[n / kRuns], kUnitScale, key, kUnitScale, f32x4{});
+        products[n] = mfma_f32_16x16x128_fp8(heads[n / kRuns], key, f32x4{});
       }
       keep_order();
       if (n >= kLag) add(sums[(n - kLag) % kRuns], factors[(n - kLag) / kRuns], products[n - kLag]);

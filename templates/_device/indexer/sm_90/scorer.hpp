@@ -48,7 +48,7 @@ struct Scorer {
   }
 
  private:
-  static constexpr u32 kTiles = kHeads % 64 == 0 ? 8 : kHeads % 32 == 0 ? 4 : 2;  // In one wgmma.
+  static constexpr u32 kTiles = kHeads % 32 == 0 ? 4 : 2;  // In one wgmma.
 
   // Adds lanes that are kLanes apart: the lower gets the sum of `a`, and the upper that of `b`.
   template <u32 kLanes>
@@ -68,7 +68,6 @@ struct Scorer {
       steps[step] = {upper[half][word], lower[half][word], upper[half][word + 1],
                      lower[half][word + 1]};
     }
-    hold_registers(steps), hold_registers(products);
     wgmma_fence();
     wgmma_fp8<kTiles, false>(steps[0], heads, products);
 #pragma unroll
@@ -77,7 +76,7 @@ struct Scorer {
     }
     wgmma_commit_group();
     wgmma_wait_group<0>();
-    hold_registers(steps), hold_registers(products);
+    hold_registers(products);
   }
 };
 
