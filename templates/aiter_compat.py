@@ -41,6 +41,7 @@ from ._aiter.norm import rmsnorm2d_fwd_with_add as rmsnorm2d_fwd_with_add
 from ._aiter.options import ActivationType as ActivationType
 from ._aiter.options import QuantType as QuantType
 from ._aiter.quant import dynamic_mxfp4_quant as dynamic_mxfp4_quant
+from ._aiter.quant import fused_flatten_fp8_group_quant as fused_flatten_fp8_group_quant
 from ._aiter.quant import fused_flatten_mxfp4_quant as fused_flatten_mxfp4_quant
 from ._aiter.quant import get_hip_quant as get_hip_quant
 from ._aiter.quant import per_1x32_f4_quant_hip as per_1x32_f4_quant_hip

@@ -6,26 +6,43 @@ aiter would do that, so each hook waits until vLLM itself imports the module.
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import torch
-
-from .hooks import after_import, attaching, has_aiter, require_unchanged
-from .operations import LINEAR
+from . import vllm_linear
+from .hooks import ESSENTIAL, after_import, attaching, has_aiter
+from .operations import FP8_PRODUCTS
 from .router import Router
 from .settings import VARIABLES, read_settings
 
 TESTED = "0.33.0"
 # vLLM has no registry for these. It imports each where it calls it, and so finds our wrapper.
+# The paths are those of the modules that define them.
 AITER_FUNCTIONS = (
     "aiter.mla.mla_decode_fwd",
     "aiter.ops.triton.gluon.mla_gluon.mla_gluon",
     "aiter.ops.triton.attention.sparse_mla.sparse_mla_fwd",
     "aiter.fused_moe.fused_moe",
+    "aiter.ops.quant.per_group_quant_hip",
+    "aiter.ops.gemm_op_a8w8.gemm_a8w8_blockscale_bpreshuffle",
+    "aiter.ops.rmsnorm.rms_norm",
+    "aiter.ops.rmsnorm.rmsnorm2d_fwd_with_add",
+    "aiter.ops.fused_qk_norm_rope_cache_quant._fused_qk_rmsnorm",
+    "aiter.ops.triton.quant.fused_fp8_quant.fused_rms_fp8_group_quant",
+    "aiter.ops.triton.gemm.batched.batched_gemm_a16wfp4.batched_gemm_a16wfp4",
+    f"aiter.ops.triton.gemm.batched.{FP8_PRODUCTS}.{FP8_PRODUCTS}",
+    "aiter.ops.topk.biased_grouped_topk",
+    "aiter.ops.topk.grouped_topk",
+    "aiter.ops.topk.topk_gating",
+    "aiter.ops.moe_op.topk_softmax",
+    "aiter.ops.triton.attention.pa_mqa_logits.deepgemm_fp8_paged_mqa_logits",
+    "aiter.ops.topk.top_k_per_row_decode",
 )
-_LINEAR_FINGERPRINT = "7f8870e22ab9"
+_CACHE_WRITE = "vllm._custom_ops.concat_and_cache_mla"  # Its own, with the parameters of aiter's.
+
+Attach = Callable[[Router, ModuleType], None]
 
 
 @functools.cache
@@ -35,21 +52,26 @@ def register() -> Router:
     if not has_aiter(router):
         return router
 
-    def hook(name: str, module: str, attach: Callable[[Router, ModuleType], None]) -> None:
+    def hook(name: str, module: str, attach: Attach, optional: bool = False) -> None:
         def on_import(module: ModuleType) -> None:
-            with attaching(router, name, TESTED):
+            with attaching(router, name, TESTED, optional=optional):
                 attach(router, module)
 
-        with attaching(router, name, TESTED):
+        with attaching(router, name, TESTED, optional=optional):
             after_import(module, on_import)
 
-    hook("linear", "vllm.model_executor.kernels.linear", _register_linear)
-    for path in AITER_FUNCTIONS:
+    for name, module, attach in vllm_linear.HOOKS:
+        if name in router.settings.skipped:  # Its op would hide the quantiser from vLLM's fusions.
+            router.summary.hooked.append(name)
+        else:
+            hook(name, module, attach)
+    for path in (*AITER_FUNCTIONS, _CACHE_WRITE):
         module, _, name = path.rpartition(".")
         around = router.around(name)
         if name == "fused_moe":
             around = functools.partial(_with_true_padding, around)
-        hook(name, module, functools.partial(_rebind, name, around))
+        optional = path in AITER_FUNCTIONS and name not in ESSENTIAL
+        hook(name, module, functools.partial(_rebind, name, around), optional)
     hook("the summary", "vllm.v1.worker.gpu_worker", _summarise_after_warm_up)
     # vLLM passes these on to Ray's workers. They also key its cache of compiled graphs, in which
     # those with our op must not mix with the others.
@@ -66,6 +88,8 @@ def _rebind(name: str, hook: Callable[..., Any], router: Router, module: ModuleT
         return hook(original, *args, **kwargs)
 
     setattr(module, name, wrapper)
+    if "aiter" in sys.modules and vars(sys.modules["aiter"]).get(name) is original:
+        setattr(sys.modules["aiter"], name, wrapper)  # It was imported before the plugin.
 
 
 def _with_true_padding(
@@ -93,55 +117,3 @@ def _summarise_after_warm_up(router: Router, module: ModuleType) -> None:
         return result
 
     module.Worker.compile_or_warm_up_model = wrapper
-
-
-def _register_linear(router: Router, registry: ModuleType) -> None:
-    """Adds a kernel that prepares weights as aiter's does, and is tried just before it."""
-    theirs: Any = registry.AiterMxfp4LinearKernel
-    home = importlib.import_module(theirs.__module__)
-    if not home.is_aiter_found_and_supported():
-        return router.leave("linear", "vLLM finds no GPU that aiter supports", is_fault=True)
-    require_unchanged(_LINEAR_FINGERPRINT, theirs.apply_weights, home.gemm_with_dynamic_quant)
-    linear = _define_linear_op(router)
-
-    class WavesmithMxfp4LinearKernel(theirs):
-        def apply_weights(
-            self, layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
-        ) -> torch.Tensor:
-            y = linear(x, layer.weight, layer.weight_scale, self.use_asm_gemm, self.out_dtype)
-            return y if bias is None else y + bias
-
-    rocm = registry.PlatformEnum.ROCM
-    kernels = registry._POSSIBLE_MXFP4_KERNELS[rocm]
-    place = kernels.index(theirs)
-    registry.register_linear_kernel(WavesmithMxfp4LinearKernel, rocm, "mxfp4")
-    kernels.insert(place, kernels.pop(kernels.index(WavesmithMxfp4LinearKernel)))
-    router.summary.hooked.append("linear")
-
-
-def _define_linear_op(router: Router) -> Callable[..., torch.Tensor]:
-    """vLLM compiles one graph for all batch sizes, so the choice of kernel lies inside an op."""
-
-    def linear(
-        x: torch.Tensor,
-        weight: torch.Tensor,
-        scale: torch.Tensor,
-        shuffled: bool,
-        out_dtype: torch.dtype,
-    ) -> torch.Tensor:
-        arguments = dict(x=x, weight=weight, scale=scale if shuffled else scale.T)
-        options = dict(shuffled=shuffled, out_dtype=out_dtype)
-        return router.call(
-            LINEAR,
-            {**arguments, **options, "batch_invariant": router.is_invariant()},
-            lambda: torch.ops.vllm.gemm_with_dynamic_quant(x, weight, scale, shuffled, out_dtype),
-        )
-
-    def fake(
-        x: torch.Tensor, weight: torch.Tensor, scale: object, shuffled: bool, out_dtype: torch.dtype
-    ) -> torch.Tensor:
-        return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=out_dtype)
-
-    define = importlib.import_module("vllm.utils.torch_utils").direct_register_custom_op
-    define("wavesmith_linear", linear, fake_impl=fake)
-    return torch.ops.vllm.wavesmith_linear

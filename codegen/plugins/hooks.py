@@ -13,19 +13,24 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from .router import Router
+from .router import Router, StrictError
 
+ESSENTIAL = ("mla_decode_fwd", "fused_moe")  # The engines run on no aiter without them.
 _LITERALS = (str, int, float)
-_OPTIONAL = ("mla_gluon", "sparse_mla_fwd")  # The engines run on versions of aiter without them.
 
 
 @contextlib.contextmanager
-def attaching(router: Router, name: str, tested: str) -> Iterator[None]:
-    """If what it surrounds fails to find its hook, `name` stays with the engine."""
+def attaching(router: Router, name: str, tested: str, *, optional: bool = False) -> Iterator[None]:
+    """If what it surrounds fails to find its hook, `name` stays with the engine.
+
+    An `optional` function is one that some versions of aiter lack, or keep elsewhere.
+    """
     try:
         yield
-    except (ImportError, AttributeError, LookupError, TypeError, ValueError, OSError) as error:
-        if name in _OPTIONAL and isinstance(error, ImportError):
+    except StrictError:
+        raise
+    except Exception as error:  # Importing a part of aiter may compile, and so fail in any way.
+        if optional and isinstance(error, ImportError | AttributeError):
             router.summary.leave(name, f"this aiter lacks it: {error}")
         else:
             reason = f"its hooks differ from those of {router.engine} {tested}: {error}"

@@ -1,7 +1,6 @@
 """Sends each call of an engine to our kernel or to the engine's own, and remembers which."""
 
 import functools
-import inspect
 import logging
 import os
 from collections.abc import Callable, Hashable
@@ -13,6 +12,7 @@ import torch
 from .losses import find_loss
 from .operations import Arguments, Operation, Refusal, aiter_operation
 from .settings import Settings
+from .signatures import signature_of
 from .summary import Summary
 from .supply import Fault, Postponed, Supply
 
@@ -38,7 +38,7 @@ class Router:
         self._is_served: dict[Hashable, bool] = {}
 
     def call(self, operation: Operation, arguments: Arguments, original: Callable[[], Any]) -> Any:
-        if _is_falling_back.get():
+        if _is_falling_back.get() or operation.name in self.settings.skipped:
             return original()
         kind = operation.name, *arguments, *map(_kind, arguments.values())
         is_served = self._is_served.get(kind)
@@ -70,9 +70,8 @@ class Router:
 
         @functools.cache
         def inspected(original: Function) -> tuple[Operation, list[str]]:
-            parameters = inspect.signature(original).parameters
-            names = [key for key, one in parameters.items() if one.kind < one.VAR_POSITIONAL]
-            return aiter_operation(name, parameters), names
+            names, defaults = signature_of(name, original)
+            return aiter_operation(name, defaults), names
 
         @torch.compiler.assume_constant_result  # It runs once, as Dynamo traces.
         def leave_traced() -> None:
@@ -104,6 +103,10 @@ class Router:
             notes = [f"package: {self.settings.package}"]
         else:
             notes = [f"specs: {self.settings.specs} ({len(self.supply.written)} new)"]
+        if self.settings.skipped:
+            notes.append(f"WAVESMITH_SKIP: {', '.join(sorted(self.settings.skipped))}")
+        if unknown := self.settings.skipped - set(self.summary.hooked):
+            notes.append(f"WAVESMITH_SKIP names no hook with {', '.join(sorted(unknown))}")
         if os.environ.get(switch, "").lower() not in ("1", "true"):
             notes.append(f"{switch}=1 is not set, and only calls that are meant for aiter reach us")
         self.summary.log(*notes)

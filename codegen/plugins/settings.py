@@ -7,7 +7,7 @@ from pathlib import Path
 from ..errors import UserError
 from ..runtime.cache import cache_root
 
-VARIABLES = ("WAVESMITH_PLUGIN", "WAVESMITH_SPECS", "WAVESMITH_PACKAGE", "WAVESMITH_ALL_SIZES")
+VARIABLES = tuple(f"WAVESMITH_{x}" for x in ("PLUGIN", "SPECS", "PACKAGE", "ALL_SIZES", "SKIP"))
 _ON, _OFF = ("1", "on", "true"), ("", "0", "off", "false")
 
 
@@ -17,6 +17,7 @@ class Settings:
     package: Path | None = None  # A committed package, which then is all that there is.
     strict: bool = False
     all_sizes: bool = False
+    skipped: frozenset[str] = frozenset()  # Operations, as the log names them.
 
 
 def read_settings() -> Settings:
@@ -31,6 +32,7 @@ def read_settings() -> Settings:
         package,
         strict=_word("WAVESMITH_PLUGIN", "strict") == "strict",
         all_sizes=_word("WAVESMITH_ALL_SIZES") in _ON,
+        skipped=frozenset(os.environ.get("WAVESMITH_SKIP", "").replace(",", " ").split()),
     )
 
 

@@ -43,7 +43,7 @@ class Summary:
         lines = [f"serves {name}: {k}" for name, ks in self.served.items() for k in sorted(ks)]
         lines += [f"leaves {name}: {reason}" for (name, _), reason in self.left.items()]
         seen = {*self.served, *(name for name, _ in self.left)}
-        if idle := [name for name in self.hooked if name not in seen]:
+        if idle := [name for name in dict.fromkeys(self.hooked) if name not in seen]:
             lines.append(f"not called yet: {', '.join(idle)}")
         items = (textwrap.indent(line, "      ")[4:] for line in (*lines, *notes))
         self._log("\n".join(["wavesmith, after warm-up:", *items]))

@@ -111,6 +111,29 @@ def per_1x32_mx_quant_hip(
     )
 
 
+def fused_flatten_fp8_group_quant(
+    x: torch.Tensor,
+    group_size: int,
+    dtype_quant: torch.dtype = torch.float8_e4m3fn,
+    transpose_scale: bool = False,
+) -> Quantized:
+    """FP8 of [tokens, heads, K] as [tokens, heads x K], by the rule "division".
+
+    Here the strides of transposed scales tell the truth.
+    """
+    _require_fp8(dtype_quant)
+    if x.dim() != 3 or (x.shape[1] > 1 and x.stride(1) != x.shape[2]):
+        raise ValueError(
+            f"x has shape {list(x.shape)} and strides {x.stride()}; "
+            "expected [tokens, heads, K], with a token's heads side by side"
+        )
+    layout = "transposed" if transpose_scale else "plain"
+    codes, scales = fp8_group_quantize(
+        x.flatten(1), group_size=group_size, scale_rule="division", layout=layout
+    )
+    return codes, scales.T if transpose_scale else scales
+
+
 def get_hip_quant(qType: object) -> Callable[..., Quantized]:
     """The quantiser above for a `QuantType`."""
     quantizers: dict[object, Callable[..., Quantized]] = {

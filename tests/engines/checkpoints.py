@@ -1,4 +1,4 @@
-"""Small random checkpoints, in the formats of AMD's DeepSeek-R1 and OpenAI's GPT-OSS."""
+"""Small random checkpoints, in the formats of DeepSeek-R1, AMD's MXFP4 of it, and GPT-OSS."""
 
 import copy
 import functools
@@ -6,8 +6,9 @@ import functools
 import torch
 
 from codegen.families.quant.reference import mxfp4_quantize_reference
+from codegen.harness import fp8
 
-HIDDEN, HEADS, EXPERTS, VOCABULARY = 256, 16, 8, 128
+HIDDEN, HEADS, EXPERTS, VOCABULARY = 256, 16, 16, 128
 Q_RANK = 1536  # So q_b_proj has its real shape at TP8, which vLLM shuffles.
 _MXFP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
 _COMMON = {
@@ -45,6 +46,16 @@ DEEPSEEK = {
 # As Kimi-K2 at TP8, it has the 8 heads for which vLLM calls mla_gluon. The rest is DeepSeek's.
 KIMI = copy.deepcopy(DEEPSEEK) | {"num_attention_heads": 8, "num_key_value_heads": 8}
 KIMI["quantization_config"]["exclude"].append("model.layers.0.self_attn.q_b_proj")
+# At these sizes its shared expert has the shapes of attention's layers, which saves compiles. As in
+# R1, fused_qkv_a_proj ends in a block of 64 rows.
+FP8 = DEEPSEEK | {"hidden_size": 512, "q_lora_rank": 512, "n_shared_experts": 8, "n_group": 2}
+FP8["quantization_config"] = {
+    **{"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"},
+    "weight_block_size": [128, 128],
+}
+# It has no weights: only its indexer's calls are made.
+SPARSE = FP8 | {"architectures": ["DeepseekV32ForCausalLM"], "index_topk": 2048}
+SPARSE |= {"index_n_heads": 32, "index_head_dim": 128}
 # Like the real 2880, its sizes are no multiples of 256, so the engines pad them.
 GPT_OSS = {
     **_COMMON,
@@ -69,29 +80,51 @@ GPT_OSS = {
 @functools.cache
 def deepseek_weights():
     torch.manual_seed(0)
-    layer = {
-        "self_attn.q_a_layernorm.weight": _norm(Q_RANK),
-        "self_attn.kv_a_layernorm.weight": _norm(512),
-        "mlp.gate.weight": _matrix(EXPERTS, HIDDEN),
-        "mlp.gate.e_score_correction_bias": torch.randn(EXPERTS) / 10,
-    }
-    shapes = {
-        "self_attn.q_a_proj": (Q_RANK, HIDDEN),
-        "self_attn.q_b_proj": (HEADS * 192, Q_RANK),
-        "self_attn.kv_a_proj_with_mqa": (576, HIDDEN),
-        "self_attn.kv_b_proj": (HEADS * 256, 512),
-        "self_attn.o_proj": (HIDDEN, HEADS * 128),
-    }
-    for expert in ("shared_experts", *(f"experts.{index}" for index in range(EXPERTS))):
-        shapes |= {f"mlp.{expert}.{name}_proj": (256, 256) for name in ("gate", "up", "down")}
-    for name, shape in shapes.items():
-        weight = _matrix(*shape) * (4 if name.endswith("q_b_proj") else 1)  # for peaked attention
+    layer = _deepseek_extras(DEEPSEEK)
+    for name, weight in _deepseek_matrices(DEEPSEEK):
         if name.endswith(_EXCLUDED):
             layer[f"{name}.weight"] = weight
         else:
             codes, scales = mxfp4_quantize_reference(weight)
             layer |= {f"{name}.weight": codes, f"{name}.weight_scale": scales}
     return _model(layer, HIDDEN)
+
+
+@functools.cache
+def fp8_weights():
+    torch.manual_seed(2)
+    layer = _deepseek_extras(FP8)
+    for name, weight in _deepseek_matrices(FP8):
+        sizes = torch.exp2(2 * torch.rand(len(weight) // 64, 1) - 1).repeat_interleave(64, 0)
+        codes, scales = fp8.quantize_blocks(weight * sizes)
+        layer |= {f"{name}.weight": codes, f"{name}.weight_scale_inv": scales}
+    return _model(layer, FP8["hidden_size"])
+
+
+def _deepseek_extras(config):
+    return {
+        "self_attn.q_a_layernorm.weight": _norm(config["q_lora_rank"]),
+        "self_attn.kv_a_layernorm.weight": _norm(512),
+        "mlp.gate.weight": _matrix(EXPERTS, config["hidden_size"]),
+        "mlp.gate.e_score_correction_bias": torch.randn(EXPERTS) / 10,
+    }
+
+
+def _deepseek_matrices(config):
+    hidden, q_rank = config["hidden_size"], config["q_lora_rank"]
+    shapes = {
+        "self_attn.q_a_proj": (q_rank, hidden),
+        "self_attn.q_b_proj": (HEADS * 192, q_rank),
+        "self_attn.kv_a_proj_with_mqa": (576, hidden),
+        "self_attn.kv_b_proj": (HEADS * 256, 512),
+        "self_attn.o_proj": (hidden, HEADS * 128),
+    }
+    widths = {f"experts.{index}": 256 for index in range(EXPERTS)}
+    for expert, width in (widths | {"shared_experts": 256 * config["n_shared_experts"]}).items():
+        shapes |= {f"mlp.{expert}.{name}_proj": (width, hidden) for name in ("gate", "up")}
+        shapes[f"mlp.{expert}.down_proj"] = hidden, width
+    for name, shape in shapes.items():
+        yield name, _matrix(*shape) * (4 if name.endswith("q_b_proj") else 1)  # Peaked attention.
 
 
 def kimi_weights():
@@ -142,6 +175,7 @@ def _norm(width):
 
 MODELS = {
     "deepseek": (DEEPSEEK, deepseek_weights),
+    "fp8": (FP8, fp8_weights),
     "kimi": (KIMI, kimi_weights),
     "gpt_oss": (GPT_OSS, gpt_oss_weights),
 }

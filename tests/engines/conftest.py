@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.engines import checkpoints, environment
+from tests.engines import aiter_kernels, checkpoints, environment
 
 HERE = Path(__file__).parent
 ENGINES = ("vllm", "sglang")
@@ -31,11 +31,12 @@ def runs(folder):
         (folder / name).mkdir()
         (folder / name / "config.json").write_text(json.dumps(config))
         save_file(weights(), folder / name / "model.safetensors")
+    standin = aiter_kernels.write_standin(folder / "standin")
 
     def run(engine):
-        path = [HERE / "standin", folder / "plugin"]
+        path = [standin, folder / "plugin"]
         path += [folders[name] for name in (engine, "aiter", "requirements")]
-        theirs = ("VLLM_", "SGLANG_", "WAVESMITH_PACKAGE", "WAVESMITH_ALL_SIZES")
+        theirs = ("VLLM_", "SGLANG_", "WAVESMITH_PACKAGE", "WAVESMITH_ALL_SIZES", "WAVESMITH_SKIP")
         variables = {k: v for k, v in os.environ.items() if not k.startswith(theirs)}
         variables |= {"PYTHONPATH": os.pathsep.join(map(str, path)), "OMP_NUM_THREADS": "1"}
         variables |= {"VLLM_CACHE_ROOT": str(folder), "SGLANG_CACHE_DIR": str(folder)}

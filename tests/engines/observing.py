@@ -1,9 +1,13 @@
 """What both engines' scripts record, for the tests to judge."""
 
+import contextlib
+import functools
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_leaves
 from wavesmith.codegen.simulator import simulate
 
 calls = []
@@ -22,6 +26,25 @@ def record(kind, **values):
 
 def quantised_linears(model):
     return {name: one for name, one in model.named_modules() if hasattr(one, "weight_scale")}
+
+
+@contextlib.contextmanager
+def recording_layers(model):
+    """Of the FP8 checkpoint: its linear layers, the router's among them, and its norms."""
+
+    def hook(name, layer, inputs, out):
+        outputs = [one for one in tree_leaves(out) if one is not None]
+        if layer.weight.dim() == 1:
+            residual = inputs[1] if len(outputs) == 2 else None
+            record("norm", name=name, x=inputs[0], residual=residual, out=outputs[0])
+        else:
+            record("fp8_layer", name=name, x=inputs[0], out=outputs[0])
+
+    with contextlib.ExitStack() as stack:
+        for name, layer in model.named_modules():
+            if ".layers." in name and isinstance(getattr(layer, "weight", None), torch.Tensor):
+                stack.enter_context(layer.register_forward_hook(functools.partial(hook, name)))
+        yield
 
 
 def outcome(call):
@@ -44,3 +67,23 @@ def compiled(function, *args):
 
 def save(**results):
     torch.save({"calls": calls, **results}, sys.argv[2])
+
+
+def indexer_case():
+    """Two requests on scattered pages of 64 tokens. FP8 holds q and k exactly."""
+
+    def exact(*shape):
+        return torch.randn(shape).to(torch.float8_e4m3fn).bfloat16()
+
+    lengths = torch.tensor([70, 19], dtype=torch.int32)
+    table = torch.randperm(4, dtype=torch.int32).view(2, 2)
+    positions = [torch.arange(length) for length in lengths]
+    slots = torch.cat(
+        [pages[at // 64] * 64 + at % 64 for pages, at in zip(table, positions, strict=True)]
+    )
+    return SimpleNamespace(
+        **{"lengths": lengths, "table": table, "slots": slots, "positions": torch.cat(positions)},
+        **{"k": exact(len(slots), 128), "q": exact(2, 32, 128)},
+        weights=torch.randn(2, 32).bfloat16(),
+        cache=torch.zeros(4, 64, 132, dtype=torch.uint8),
+    )

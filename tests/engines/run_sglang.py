@@ -12,7 +12,7 @@ import sys
 import mi355x
 
 mi355x.ABSENT += ["IPython", "sgl_kernel", "tvm_ffi"]
-os.environ["SGLANG_USE_AITER"] = "1"
+os.environ.update(SGLANG_USE_AITER="1", SGLANG_OPT_USE_AITER_SILU_MUL="1")
 os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{sys.argv[2]}.{os.getpid()}"
 
 import observing
@@ -33,6 +33,8 @@ from sglang.srt.plugins import load_plugins
 load_plugins()
 
 from aiter.ops.triton.quant import dynamic_mxfp4_quant
+from aiter.rotary_embedding import get_rope
+from sglang.kernels.ops.attention.dsa import fp8_fused_writer_hip, paged_mqa_logits
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap
 from sglang.srt.layers.moe import initialize_moe_config
@@ -46,6 +48,13 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils import common
 
 common.get_amdgpu_memory_capacity = lambda: 288 * 1024  # It would run rocminfo.
+
+
+def serve(checkpoint, **options):
+    runner = start(checkpoint, **options)
+    runner.alloc_memory_pool()
+    runner.init_attention_backends()
+    return runner
 
 
 def start(checkpoint, **options):
@@ -77,14 +86,14 @@ def run_linears(model):
 
 
 def run_experts(kind, experts, hidden):
-    x, top = torch.randn(5, hidden).bfloat16(), torch.randn(5, 8).topk(2)
+    x, top = torch.randn(5, hidden).bfloat16(), torch.randn(5, 16).topk(2)
     weights, ids = top.values.softmax(1), top.indices.int()
     out = experts(x.clone(), StandardTopKOutput(weights, ids, None))
     observing.record(kind, x=x, weights=weights, ids=ids, out=out)
 
 
-def run_attention(runner, layer):
-    """Decodes two requests, whose tokens lie scattered over SGLang's own pool."""
+def decoding_batch(runner):
+    """Two requests, whose tokens lie scattered over SGLang's own pool. Also gives their slots."""
     cache = runner.token_to_kv_pool.get_key_buffer(0)
     cache.copy_(torch.randn(cache.shape))
     lengths, rows = torch.tensor([70, 5]), torch.tensor([2, 1])
@@ -92,8 +101,43 @@ def run_attention(runner, layer):
     for row, own in zip(rows, slots, strict=True):
         runner.req_to_token_pool.req_to_token[row, : len(own)] = own
     last = torch.stack([own[-1] for own in slots])
-    batch = ForwardBatch(ForwardMode.DECODE, 2, last, rows, lengths, last, 75, seq_lens_cpu=lengths)
+    tokens = torch.tensor([7, 9])
+    batch = ForwardBatch(
+        ForwardMode.DECODE, 2, tokens, rows, lengths, last, 75, seq_lens_cpu=lengths
+    )
+    batch.positions = lengths - 1
     runner.attn_backend.init_forward_metadata(batch)
+    return batch, cache, slots
+
+
+def run_decode_step(runner):
+    """The whole model, but for its head."""
+
+    def record_block(*_):
+        keys = [cache.float()[own, 0] for own in slots]
+        observing.record("mla_block", keys=keys)
+
+    def keep_input(layer, args):
+        inputs.append(args[0].clone())  # The experts may overwrite it.
+
+    def record_experts(layer, args, out):
+        routing = {"weights": args[1].topk_weights, "ids": args[1].topk_ids}
+        observing.record("fp8_experts", x=inputs.pop(), out=out, **routing)
+
+    batch, cache, slots = decoding_batch(runner)
+    model, inputs = runner.model.model, []
+    model.layers[0].self_attn.register_forward_hook(record_block)
+    model.layers[0].mlp.experts.register_forward_pre_hook(keep_input)
+    model.layers[0].mlp.experts.register_forward_hook(record_experts)
+    with (
+        forward_context(ForwardContext(runner.attn_backend)),
+        observing.recording_layers(runner.model),
+    ):
+        model(batch.input_ids, batch.positions, batch)
+
+
+def run_attention(runner, layer):
+    batch, cache, slots = decoding_batch(runner)
     q = (4 * torch.randn(2, 16, 576)).to(cache.dtype)  # as from its fused RoPE
     with forward_context(ForwardContext(runner.attn_backend)):
         out = layer(q, None, None, batch, save_kv_cache=False).view(2, 16, 512)
@@ -101,11 +145,31 @@ def run_attention(runner, layer):
     observing.record("attention", q=q, keys=keys, scale=layer.scaling, out=out)
 
 
+def run_indexer(case):
+    """As its Indexer does. Only each request's last token has a query that counts."""
+    rope, last = get_rope(64, 64, 128, 10000), case.lengths.cumsum(0) - 1
+    tables = fp8_fused_writer_hip.prepare_aiter_rope_caches(
+        rope.cos_cache, rope.sin_cache, device="cpu", dtype=torch.bfloat16
+    )
+    q, weights = case.q.new_zeros(len(case.k), 32, 128), case.q.new_zeros(len(case.k), 32)
+    q[last], weights[last] = case.q, case.weights
+    codes, scaled = torch.empty_like(q, dtype=torch.float8_e4m3fn), torch.empty(weights.shape)
+    cache, norm = case.cache.view(codes.dtype), (torch.ones(128), torch.zeros(128))
+    fp8_fused_writer_hip.aiter_fused_fp8_qk_write(
+        *(q, codes, weights, scaled, case.k, cache, case.slots, *norm, case.positions, *tables),
+        *(1e-6, 128, "ue8m0", 1.0),
+        **{"preshuffle": True, "is_neox": True, "compute_all_q_rope": False},
+    )
+    logits = paged_mqa_logits.aiter_paged_mqa_logits(
+        *(codes[last], case.cache[:, :, None], scaled[last], case.lengths, case.table, 128),
+        **{"preshuffle": True, "kv_block_size": 64},
+    )
+    observing.record("indexer", **vars(case), is_prepared=True, logits=logits)
+
+
 with observing.simulating("sglang") as session, torch.no_grad():
     torch.manual_seed(0)
-    runner = start("deepseek", kv_cache_dtype="fp8_e4m3")
-    runner.alloc_memory_pool()
-    runner.init_attention_backends()
+    runner = serve("deepseek", kv_cache_dtype="fp8_e4m3")
     block = runner.model.model.layers[0]
     run_linears(runner.model)
     run_experts("experts", block.mlp.experts, 256)
@@ -121,6 +185,18 @@ with observing.simulating("sglang") as session, torch.no_grad():
     }
     runner = start("gpt_oss")
     run_experts("gpt_oss", runner.model.model.layers[0].mlp.experts, 320)
+
+    mi355x.BELIEVERS.add("forward_aiter")
+    runner = serve("fp8", kv_cache_dtype="fp8_e4m3")
+    run_decode_step(runner)
+    layer, x = runner.model.model.layers[0].self_attn.q_b_proj, torch.randn(7, 512).bfloat16()
+    launches = len(session.launches)
+    layer(x)
+    results["fp8"] = {
+        "launches": len(session.launches) - launches,
+        "too_large": observing.outcome(lambda: layer(x.new_ones(2**13, 512))),
+    }
+    run_indexer(observing.indexer_case())
     with contextlib.suppress(AttributeError):  # The plugin's hook comes first.
         Scheduler.run_event_loop(None)
 observing.save(**results)

@@ -24,23 +24,16 @@ load_general_plugins()
 imports_aiter = "aiter" in sys.modules
 
 from vllm import LLM, ModelRegistry, SamplingParams
+from vllm._aiter_ops import rocm_aiter_ops
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
 from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
 from vllm.v1.attention.backends.mla import rocm_aiter_mla
+from vllm.v1.attention.ops import rocm_aiter_mla_sparse
 from vllm.v1.sample.ops import topk_topp_sampler
 
-
-def concat_and_cache_mla(latent, rope, cache, slots, dtype, scale, *_):
-    rows = torch.cat([latent, rope], dim=1)[: len(slots)]
-    if dtype.startswith("fp8"):
-        rows = (rows / scale).to(torch.float8_e4m3fn).view(cache.dtype)
-    cache.view(-1, 576)[slots[slots >= 0]] = rows[slots >= 0]
-
-
 # vLLM's own compiled operators, which in this wheel are for NVIDIA.
-torch.ops._C_cache_ops.concat_and_cache_mla = concat_and_cache_mla
 torch.ops._C_cache_ops.reshape_and_cache_flash = lambda *_: None
 torch.ops._C.silu_and_mul = mi355x.missing("_C", "silu_and_mul")
 torch.ops.aiter.top_k_top_p_sampling_from_probs = lambda scores, *_, **__: scores.argmax(-1)
@@ -51,8 +44,9 @@ for architecture in (DeepseekV3ForCausalLM, GptOssForCausalLM):  # It spares a s
 engines = []
 
 
-def start(checkpoint, **options):
-    norms = dict.fromkeys(("rms_norm", "fused_add_rms_norm"), ("native",))
+def start(checkpoint, norms="native", **options):
+    """With graphs, vLLM would choose aiter's norms itself."""
+    norms = dict.fromkeys(("rms_norm", "fused_add_rms_norm"), (norms,))
     llm = LLM(
         os.path.join(sys.argv[1], checkpoint),
         **{"skip_tokenizer_init": True, "enforce_eager": True, "async_scheduling": False},
@@ -85,6 +79,7 @@ def watch(cls, method, record):
 
 def record_experts(out, layer, x, topk_weights, topk_ids, **_):
     kind = "experts" if getattr(layer, "w13_bias", None) is None else "gpt_oss"
+    kind = "fp8_experts" if layer.w13_weight.dtype == torch.float8_e4m3fn else kind
     observing.record(kind, x=x, weights=topk_weights, ids=topk_ids, out=out)
 
 
@@ -99,6 +94,17 @@ def record_attention(out, impl, q, cache, metadata, layer):
     observing.record("attention", q=q, keys=keys, scale=impl.scale, out=out[0])
 
 
+def record_cache_write(_, impl, latent, rope, cache, slots, *args, **options):
+    if cache.numel():
+        slots = slots.flatten()
+        rows, slots = (
+            torch.cat([latent, rope[:, 0]], 1)[: len(slots)][slots >= 0],
+            slots[slots >= 0],
+        )
+        stored = cache.view(torch.float8_e4m3fn) if cache.element_size() == 1 else cache
+        observing.record("cache", rows=rows, stored=stored.flatten(0, 1)[slots])
+
+
 def record_linear(name):
     def hook(layer, inputs, out):
         out = out[0] if isinstance(out, tuple) else out
@@ -108,10 +114,27 @@ def record_linear(name):
     return hook
 
 
+def run_indexer(case):
+    """As its sparse models do. vLLM's own kernel writes the cache, in Triton's interpreter."""
+    rocm_aiter_mla_sparse.indexer_k_quant_and_cache_triton(
+        case.k, case.cache, case.slots, 128, "ue8m0"
+    )
+    q, cache = case.q[:, None].to(torch.float8_e4m3fn), case.cache[:, :, None]
+    logits = rocm_aiter_mla_sparse.rocm_fp8_paged_mqa_logits(
+        q, cache, case.weights.float(), case.lengths, case.table, None, max_model_len=128
+    )
+    observing.record("indexer", **vars(case), is_prepared=False, logits=logits)
+    logits, lengths = torch.randn(2, 3000), torch.tensor([2900, 70], dtype=torch.int32)
+    chosen = torch.empty(2, 2048, dtype=torch.int32)
+    rocm_aiter_ops.indexer_top_k_decode(logits, 1, lengths, chosen, 2048)
+    observing.record("top_k", logits=logits, lengths=lengths, chosen=chosen)
+
+
 with observing.simulating("vllm") as session, torch.inference_mode():
     llm, model = start("deepseek")
     watch(RoutedExperts, "forward_modular", record_experts)
     watch(rocm_aiter_mla.AiterMLAImpl, "forward_mqa", record_attention)
+    watch(rocm_aiter_mla.AiterMLAImpl, "do_kv_cache_update", record_cache_write)
     linears = observing.quantised_linears(model)
     hooks = [one.register_forward_hook(record_linear(name)) for name, one in linears.items()]
     tokens = generate(llm)
@@ -130,9 +153,22 @@ with observing.simulating("vllm") as session, torch.inference_mode():
         "too_large": observing.outcome(lambda: layer(x.new_ones(2048, 256))),
     }
 
-    generate(start("deepseek", kv_cache_dtype="fp8")[0])
     generate(start("kimi")[0])
     llm, model = start("gpt_oss", attention_backend="ROCM_AITER_UNIFIED_ATTN")
     with set_forward_context(None, llm.llm_engine.vllm_config):
         model.model.layers[0].mlp(torch.randn(5, 320).bfloat16())
+
+    mi355x.BELIEVERS.add("rocm_unquantized_gemm")  # Each shape of the others would cost a compile.
+    llm, model = start("fp8", norms="aiter", kv_cache_dtype="fp8")
+    with observing.recording_layers(model):
+        generate(llm)
+    layer, x = model.model.layers[0].self_attn.q_b_proj, torch.randn(7, 512).bfloat16()
+    launches = len(session.launches)
+    compiled = observing.compiled(layer, x)[0]
+    results["fp8"] = {
+        "launches": len(session.launches) - launches,
+        "compiled": (compiled, layer(x)[0]),
+        "too_large": observing.outcome(lambda: layer(x.new_ones(2**13, 512))),
+    }
+    run_indexer(observing.indexer_case())
 observing.save(**results)

@@ -1,5 +1,6 @@
 """The engines' own layers, through the installed plugin, against float64 on the checkpoint."""
 
+import json
 import re
 
 import pytest
@@ -7,29 +8,16 @@ import torch
 
 from codegen.cli import main
 from codegen.families.gemm.reference import mxfp4_gemm_reference
-from codegen.families.moe.reference import mxfp4_moe_reference
+from codegen.families.moe.reference import moe_reference
 from codegen.families.quant.reference import mxfp4_quantize_reference
-from codegen.harness.accuracy import relative_l2
 from codegen.specs.loader import load_specs
-from tests.engines.checkpoints import EXPERTS, VOCABULARY, deepseek_weights, gpt_oss_weights
+from tests.engines.checkpoints import EXPERTS, SPARSE, VOCABULARY, deepseek_weights, gpt_oss_weights
+from tests.engines.judging import LAYER, calls, check
 
-LAYER = "model.layers.0."
 STARTS = {
-    "vllm": [("deepseek", "bf16"), ("deepseek", "fp8"), ("kimi", "bf16"), ("gpt_oss", "bf16")],
-    "sglang": [("deepseek", "fp8"), ("gpt_oss", "bf16")],
+    "vllm": [("deepseek", "bf16"), ("kimi", "bf16"), ("gpt_oss", "bf16"), ("fp8", "fp8")],
+    "sglang": [("deepseek", "fp8"), ("gpt_oss", "bf16"), ("fp8", "fp8")],
 }
-
-
-def calls(result, kind):
-    found = [call for call in result["calls"] if call["kind"] == kind]
-    assert found
-    return found
-
-
-def check(call, expected, limit=3e-3):
-    error = relative_l2(call["out"], expected)
-    print(f"{call['kind']}: relative error {error:.4f}")
-    assert error < limit
 
 
 def stacked(names):
@@ -65,7 +53,7 @@ def test_deepseeks_experts(result):
 
     (w1, w1_scale), (w2, w2_scale) = matrices("gate", "up"), matrices("down")
     for call in calls(result, "experts"):
-        expected = mxfp4_moe_reference(
+        expected = moe_reference(
             *(call["x"], w1, w2, w1_scale, w2_scale, call["weights"], call["ids"]),
             **{"layout": "plain", "scale_rule": "rceil", "ties": "even"},
         )
@@ -84,7 +72,7 @@ def test_gpt_oss_experts(result):
     w1, w1_scale, bias1 = (torch.cat([one[:, ::2], one[:, 1::2]], 1) for one in parts("gate_up"))
     w2, w2_scale, bias2 = parts("down")
     for call in calls(result, "gpt_oss"):
-        expected = mxfp4_moe_reference(
+        expected = moe_reference(
             *(call["x"][:, :320], w1, w2, w1_scale, w2_scale, call["weights"], call["ids"]),
             **{"layout": "plain", "scale_rule": "even", "ties": "even", "a_dtype": "bf16"},
             **{"activation": "swiglu_clamped", "bias1": bias1.double(), "bias2": bias2.double()},
@@ -97,11 +85,13 @@ def test_a_linear_layer_is_one_launch_and_compiles_into_one_graph(result):
     assert torch.equal(*result["compiled"])
 
 
-def test_only_the_losing_size_goes_to_aiter(result):
+def test_only_the_losing_sizes_go_to_aiter(result):
     assert result["too_large"] == "aiter's gemm_afp4wfp4"
+    assert result["fp8"]["too_large"] == "aiter's per_group_quant_hip"
     reasons = set(re.findall(r"leaves (\w+)(?: to the engine)?: (.*)", result["log"]))
-    (left,) = [f"{name}: {why}" for name, why in reasons if "this aiter lacks it" not in why]
-    assert left.startswith("linear: from 1025 tokens")
+    left = {name: why for name, why in reasons if name != "sparse_mla_fwd"}  # aiter's is newer.
+    assert left.keys() == {"linear", "fp8_linear"}
+    assert all(re.match(r"from \d+ tokens", why) for why in left.values())
 
 
 def test_the_engines_log_has_one_summary(result):
@@ -111,7 +101,9 @@ def test_the_engines_log_has_one_summary(result):
 
 
 def test_the_specs_command_foresees_what_the_plugin_wrote(engine, result, folder, tmp_path):
-    for model, kv_dtype in STARTS[engine]:
+    (folder / "sparse").mkdir(exist_ok=True)
+    (folder / "sparse/config.json").write_text(json.dumps(SPARSE))
+    for model, kv_dtype in [*STARTS[engine], ("sparse", "bf16")]:
         options = ["--engine", engine, "--tp", "1", "--kv-dtype", kv_dtype]
         assert main(["specs", str(folder / model), *options, "--specs", str(tmp_path)]) == 0
     folders = (folder / f"{engine}_specs", tmp_path)

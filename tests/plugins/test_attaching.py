@@ -8,7 +8,9 @@ import sys
 import tomllib
 
 import pytest
+import torch
 
+import generated
 from codegen.errors import UserError
 from codegen.plugins import for_sglang, for_vllm, hooks
 from codegen.plugins.router import StrictError
@@ -25,6 +27,9 @@ def gemm_with_dynamic_quant(x): ...
 _POSSIBLE_MXFP4_KERNELS = {"rocm": [AiterMxfp4LinearKernel]}
 """,
     "vllm/v1/worker/gpu_worker.py": "class Worker:\n def compile_or_warm_up_model(self): return 7",
+    "vllm/model_executor/layers/utils.py": "",
+    "vllm/model_executor/layers/fused_moe/router/gate_linear.py": "",
+    "vllm/_custom_ops.py": "",
     "aiter/mla.py": "",
     "aiter/fused_moe.py": "def fused_moe(hidden_states, gate_mode=None): return 'theirs'",
 }
@@ -67,7 +72,7 @@ def test_an_engine_whose_hooks_differ_keeps_its_kernels(later_engine, caplog):
     registry = importlib.import_module("vllm.model_executor.kernels.linear")
     assert registry._POSSIBLE_MXFP4_KERNELS["rocm"] == [registry.AiterMxfp4LinearKernel]
     importlib.import_module("aiter.mla")
-    assert importlib.import_module("aiter.fused_moe").fused_moe([0]) == "theirs"
+    assert importlib.import_module("aiter.fused_moe").fused_moe(torch.ones(1, 8)) == "theirs"
     worker = importlib.import_module("vllm.v1.worker.gpu_worker").Worker()
     assert worker.compile_or_warm_up_model() == 7
     for words in (
@@ -103,7 +108,7 @@ def test_vllms_doubled_padding_is_halved(later_engine, tmp_path, ranks, mask, tr
     (tmp_path / "aiter/fused_moe.py").write_text(f"{head}: return intermediate_pad")
     for_vllm.register()
     fused_moe = importlib.import_module("aiter.fused_moe").fused_moe
-    assert fused_moe(*[[]] * 5, mask, intermediate_pad=128) == true
+    assert fused_moe(*[torch.ones(1, 8)] * 5, mask, intermediate_pad=128) == true
 
 
 def test_a_fingerprint_sees_code_and_not_layout(monkeypatch):
@@ -129,3 +134,9 @@ def test_a_bad_setting_is_named(monkeypatch, name, value, message):
     monkeypatch.setenv(name, value)
     with pytest.raises(UserError, match=f"{name} .*{message}"):
         read_settings()
+
+
+@pytest.mark.parametrize("plugin", [for_vllm, for_sglang])
+def test_aiter_compat_has_every_function_that_is_hooked(plugin):
+    names = {path.rpartition(".")[2] for path in plugin.AITER_FUNCTIONS}
+    assert names <= set(vars(generated.aiter_compat))

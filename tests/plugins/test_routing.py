@@ -93,6 +93,47 @@ def test_arguments_go_by_aiters_names(start, committed):
     assert not is_served(hook(lambda *args, **kwargs: THEIRS, *args, **call))
 
 
+def test_a_function_behind_a_torch_op_gets_its_names_and_defaults_from_the_schema(start):
+    def hidden(*args, **kwargs):
+        return THEIRS
+
+    hook = start().around("gemm_a8w8_blockscale")
+    codes = [torch.zeros(rows, 128, dtype=torch.float8_e4m3fn) for rows in (3, 32)]
+    with torch.library._scoped_library("aiter", "FRAGMENT") as library:
+        tensors = "Tensor WQ, Tensor XQ, Tensor x_scale, Tensor w_scale"
+        library.define(f"gemm_a8w8_blockscale({tensors}, ScalarType dtype=5) -> Tensor")
+        y = hook(hidden, *codes[::-1], torch.ones(3, 1), torch.ones(1, 1))
+    assert (y.shape, y.dtype) == ((3, 32), torch.float16)
+
+
+def test_a_namesake_with_other_parameters_is_served_and_has_the_same_limit(start):
+    def tuned(A, B, bias=None, otype=None, scale_a=None):
+        return THEIRS
+
+    hook, w = start().around("gemm_a16w16"), torch.ones(32, 128, dtype=torch.float16)
+    assert hook(tuned, w.new_ones(2, 3, 128), w).dtype == torch.float16
+    assert not is_served(hook(tuned, w.new_ones(2, 300, 128), w))
+    assert not is_served(hook(tuned, w, w, scale_a=torch.ones(1)))
+
+
+def test_vllms_cache_write_ignores_tokens_without_a_slot(start):
+    def theirs(kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale, skip_scale=False):
+        return THEIRS
+
+    router, rows = start(), torch.ones(8, 576, dtype=torch.bfloat16)
+    arguments = rows[:, :512], rows[:, 512:], rows.new_ones(2, 16, 576), torch.arange(5)
+    hook = router.around("concat_and_cache_mla")
+    assert is_served(hook(theirs, *arguments, "auto", torch.ones(()), skip_scale=True))
+
+
+def test_a_skipped_operation_stays_with_the_engine_and_a_misspelt_one_is_named(start, caplog):
+    router = start(skipped=frozenset({"linear", "liner"}), strict=True)
+    router.summary.hooked.append("linear")
+    assert not is_served(linear(router))
+    router.log_summary("SWITCH")
+    assert "WAVESMITH_SKIP names no hook with liner" in caplog.messages[0]
+
+
 def test_experts_of_an_unknown_layout_stay_with_the_engine(start, committed):
     router = start(package=committed)
     router.around("fused_moe")(aiters("fused_moe"), **moe(is_shuffled=False))

@@ -130,6 +130,17 @@ def test_aiters_transposed_scales_claim_to_be_contiguous():
     assert torch.equal(by_row[1], fp8.quantize(x, 384)[1])
 
 
+def test_flattened_heads_get_scales_whose_strides_tell_the_truth(every_rule):
+    x, flatten = make_values(5, 192), every_rule.aiter_compat.fused_flatten_fp8_group_quant
+    with running(every_rule):
+        codes, scales = flatten(x.view(5, 3, 64), 32, transpose_scale=True)
+        with pytest.raises(ValueError, match="heads side by side"):
+            flatten(x.view(3, 5, 64).transpose(0, 1), 32)
+    expected = fp8.quantize(x, 32, "division")
+    assert_same_bytes(codes, expected[0])
+    assert torch.equal(scales, expected[1]) and scales.stride() == (1, 5)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -29,6 +29,8 @@ from triton.backends.compiler import GPUTarget
 
 # Packages that need a GPU to import. Whatever this folder lacks of them raises when it is called.
 ABSENT = ["aiter"]
+# The engines' functions that must take a tensor's word that it is on a GPU.
+BELIEVERS = set()
 MEMORY = 1 << 30
 PROPERTIES = SimpleNamespace(
     **{"name": "AMD Instinct MI355X", "gcnArchName": "gfx950:sramecc+:xnack-", "uuid": "0"},
@@ -124,7 +126,7 @@ def _answer(module, **answers):
 
 
 def _pretend():
-    torch.version.hip = "7.1.0"
+    torch.version.hip = "7.2.0"
     nothing = dict.fromkeys(("synchronize", "empty_cache", "reset_peak_memory_stats", "set_stream"))
     common = dict(nothing, is_available=True, device_count=1, current_stream=_Idle())
     common |= dict(memory_reserved=0, memory_allocated=0, max_memory_allocated=0, memory_stats={})
@@ -137,6 +139,7 @@ def _pretend():
     _answer(torch.cuda.memory, get_allocator_backend="none")
     triton.runtime.driver.set_active(driver := _Idle())
     _answer(driver, get_current_target=GPUTarget("hip", "gfx950", 64), get_current_device=0)
+    torch.Tensor.is_cuda = property(lambda _: sys._getframe(1).f_code.co_name in BELIEVERS)
     torch.cuda.Stream = torch.cuda.Event = torch.Event = _Idle
 
     implement = torch.library.Library.impl

@@ -1,10 +1,9 @@
 """Stands in for aiter, which needs a GPU to import.
 
-What wavesmith replaces has aiter's signature and no kernel. What it leaves is plain torch. The
-shuffles of weights are aiter's own, from its wheel.
+aiter_kernels.py adds what wavesmith replaces. What it leaves is plain torch. The shuffles of
+weights are aiter's own, from its wheel.
 """
 
-import enum
 import functools
 import importlib
 import itertools
@@ -18,9 +17,9 @@ __getattr__ = functools.partial(missing, __name__)
 dtypes = importlib.import_module(".utility.dtypes", __name__)
 # That wheel is older than the engines, which import more names than they use here.
 importlib.import_module(".ops.shuffle", __name__).__getattr__ = __getattr__
-
-ActivationType = enum.IntEnum("ActivationType", "No Silu Gelu Swiglu", start=-1)
-QuantType = enum.IntEnum("QuantType", "No per_Tensor per_Token per_1x32 per_1x128", start=0)
+for module in ("enum", "gemm_op_a4w4", "gemm_op_a8w8", "moe_op", "quant", "rmsnorm", "topk"):
+    members = vars(importlib.import_module(f".ops.{module}", __name__))
+    globals().update({name: one for name, one in members.items() if not name.startswith("_")})
 
 
 def get_mla_metadata_info_v1(*args, **kwargs):
@@ -41,13 +40,6 @@ def flash_attn_varlen_func(q, k, v, cu_seqlens_q, *args, softmax_scale, **kwargs
     return torch.cat(heads, dim=1).transpose(0, 1).contiguous()
 
 
-def biased_grouped_topk(logits, bias, weights, ids, groups, top_groups, renormalise, factor=1.0):
-    """For one group."""
-    scores = logits.float().sigmoid()
-    ids[:] = (scores + bias).topk(ids.shape[1]).indices
-    weights[:] = scores.gather(1, ids.long())
-    weights *= factor / weights.sum(1, keepdim=True)
-
-
-def gemm_a4w4(A, B, A_scale, B_scale, bias=None, dtype=torch.bfloat16, bpreshuffle=True):
-    raise NotImplementedError("aiter's gemm_a4w4")
+def silu_and_mul(out, x, limit=0.0):
+    gate, up = x.chunk(2, dim=-1)
+    out[:] = torch.nn.functional.silu(gate) * up
