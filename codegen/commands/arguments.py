@@ -130,6 +130,8 @@ def _add_specs_command(add: Callable[..., argparse.ArgumentParser]) -> None:
     option("--draft-tokens", type=_at_least(0), default=0, metavar="N", help=meaning)
     meaning = "whether they join the routed experts (default: as the engine does unasked)"
     option("--shared-experts", choices=("auto", "fused", "separate"), default="auto", help=meaning)
+    meaning = "leave out the linear layers that are not quantised"
+    option("--quantized-only", action="store_true", help=meaning)
 
 
 def _at_least(least: int) -> Callable[[str], int]:

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..deployment.coverage import Coverage, cover, specs_of
+from ..deployment.coverage import Coverage, cover, families, specs_of
 from ..deployment.engine import Call, Engine
 from ..deployment.files import spec_files, write
 from ..deployment.model import Options, read_model
 from ..deployment.sglang import Sglang
 from ..deployment.vllm import Vllm
 from ..errors import UserError
-from ..family import Spec, discover_families
+from ..family import Spec
 from ..schema import Invalid
 from ..specs.files import read_toml
 from ..specs.parser import Parser
@@ -23,7 +23,7 @@ from ..targets import DEFAULT_TARGET
 
 _ENGINES: dict[str, type[Engine]] = {"vllm": Vllm, "sglang": Sglang}
 _NO_BREAK = "\N{NO-BREAK SPACE}"
-_ALWAYS_LEFT = "embeddings, norms, RoPE, routers, prefill attention, lm_head and any vision tower"
+_ALWAYS_LEFT = "embeddings, activations of MLPs, prefill attention, sampling and any vision tower"
 
 
 def specs(folder: Path, config: Path, **options: Any) -> bool:
@@ -62,11 +62,13 @@ def _report(engine: Engine, coverage: Coverage) -> None:
         print("Covered:")
     for names, call in rows:
         keys = " ".join(f"{key}={_spelled(value)}" for key, value in call.keys)
-        _entry(names + f"; {call.note}" * bool(call.note), f"{call.family}: {keys}")
+        _entry(
+            names + f"; {call.note}" * bool(call.note), f"{call.family}: {keys or 'its defaults'}"
+        )
     print("\n" * bool(rows) + f"Stays with {engine.title}:")
     for left, counts in coverage.left.items():
         _entry(_counted(counts), left.reason)
-    _entry(_ALWAYS_LEFT, "the plugins take only linear layers, MLA decode and experts")
+    _entry(_ALWAYS_LEFT, "we have no kernels for these")
     print()
 
 
@@ -81,12 +83,12 @@ def _counted(names: Counter[str]) -> str:
 
 
 def _spelled(value: object) -> str:
-    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
+    return ",".join(map(_spelled, value)) if isinstance(value, tuple) else str(value).lower()
 
 
 def _lacking(path: Path, calls: Sequence[Call]) -> set[Spec]:
     wanted = {spec for call in calls for spec in specs_of(call)}
     with contextlib.suppress(Invalid):
-        entries = Parser(str(path), discover_families()).entries(read_toml(path))
+        entries = Parser(str(path), families()).entries(read_toml(path))
         wanted -= {entry.spec for entry in entries if entry.target == DEFAULT_TARGET.name}
     return wanted

@@ -10,6 +10,9 @@ from ..specs.parser import Parser
 from ..targets import DEFAULT_TARGET
 from .engine import Call, Engine, Outcome
 from .formats import NotOurs
+from .layers import Indexer, Latents
+
+families = functools.cache(discover_families)  # Specs are equal only within one discovery.
 
 
 @dataclass(frozen=True)
@@ -23,11 +26,12 @@ class Coverage:
 def cover(engine: Engine) -> Coverage:
     found: dict[Outcome, Counter[str]] = defaultdict(Counter)
     for part, count in Counter(engine.parts()).items():
+        is_one_step = not isinstance(part.layer, Latents | Indexer)
         for outcome in engine.outcomes(part):
             checked = _checked(outcome) if isinstance(outcome, Call) else outcome
             found[checked][part.layer.name] += count
-            if isinstance(outcome, Call) and isinstance(checked, NotOurs):
-                break  # A layer's later calls only serve, or vary, its earlier ones.
+            if isinstance(outcome, Call) and isinstance(checked, NotOurs) and is_one_step:
+                break  # Its later calls only serve, or vary, its earlier ones.
     return Coverage(
         {one: names for one, names in found.items() if isinstance(one, Call)},
         {one: names for one, names in found.items() if isinstance(one, NotOurs)},
@@ -42,7 +46,7 @@ def specs_of(call: Call) -> frozenset[Spec]:
 def _checked(call: Call) -> Outcome:
     """A call without the keys that have their defaults, or why its spec would not generate."""
     specs, problems = _parse(call)
-    family = discover_families()[call.family]
+    family = families()[call.family]
     try:
         for spec in specs:
             family.plan(spec, family.hints(), DEFAULT_TARGET)
@@ -57,7 +61,7 @@ def _checked(call: Call) -> Outcome:
 
 
 def _parse(call: Call) -> tuple[frozenset[Spec], list[Problem]]:
-    parser = Parser("", discover_families())
+    parser = Parser("", families())
     table = {key: list(value) if isinstance(value, tuple) else value for key, value in call.keys}
     specs = frozenset(
         one.spec for one in parser.entries({"family": call.family, "kernel": [table]})

@@ -19,8 +19,9 @@ _COLUMNS = 100
 SEAL = "# Written by `specs`, which never replaces it once edited. Checksum: "
 _MARKS = {"channels": "d", "heads": "h", "experts": "e"}
 _MARKS |= {"ep": "ep", "kv_dtype": "{}", "draft_tokens": "draft{}", "shared_experts": "{}"}
+_MARKS |= {"quantized_only": ""}
 _REMARKS = {
-    "gemm": "Activations have 16 bits in the plugin's call, and are MXFP4 in the engine's own.",
+    "gemm": "Activations have 16 bits in the plugin's call, and are quantised in the engine's own.",
     "quant": "Only for the engine's own calls through aiter_compat.",
 }
 
@@ -41,9 +42,9 @@ def _file_name(model: Model) -> str:
     """Models of one architecture, and ways to serve one model, can share a folder."""
     options = model.options
     words = [model.name, *(f"{_MARKS[key]}{size}" for key, size in model.sizes.items())]
-    words += [options.engine, f"tp{options.tp}"]
+    words += ["fp8"] * (model.method == "fp8") + [options.engine, f"tp{options.tp}"]
     words += [_MARKS[key].format(value) for key, value in options.changed().items()]
-    return "_".join(words) + ".toml"
+    return "_".join(filter(None, words)) + ".toml"
 
 
 def write(path: Path, text: str) -> str:

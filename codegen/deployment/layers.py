@@ -17,6 +17,8 @@ class Linear:
     parts: tuple[str, ...] = ()  # The checkpoint's projections, if it fuses several.
     divided_k: str = ""  # The key whose size the ranks divide into `k`, if they do.
     shared_expert: bool = False
+    bias: bool = False
+    never_quantized: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,52 @@ class Mla:
 
 
 @dataclass(frozen=True)
+class Norm:
+    """An RMSNorm, with or without a residual. It has the format of the layer that it feeds."""
+
+    name: str
+    width: int
+    linear: Linear | None = None  # That layer, if an engine may quantise for it here.
+    second_width: int = 0  # Of MLA's KV latent, beside the query's.
+    sparse: bool = False
+
+
+@dataclass(frozen=True)
+class Latents:
+    """The steps around MLA: two absorbed products, RoPE and the write to the cache."""
+
+    name: str
+    linear: Linear  # Whose weights are absorbed.
+    attention: Mla
+    nope_dim: int
+    value_dim: int
+    neox: bool
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """What chooses the tokens for sparse attention."""
+
+    name: str
+    heads: int
+    head_dim: int
+    top_k: int
+    neox: bool
+
+
+@dataclass(frozen=True)
+class Router:
+    name: str
+    experts: int
+    top_k: int
+    renormalize: bool
+    scoring: str = "softmax"
+    biased: bool = False
+    groups: int = 0  # 0 if the architecture has no such thing.
+    kept_groups: int = 0
+
+
+@dataclass(frozen=True)
 class Other:
     """An operation for which we have no family."""
 
@@ -50,7 +98,7 @@ class Other:
     what: str
 
 
-Layer = Linear | Experts | Mla | Other
+Layer = Linear | Experts | Mla | Norm | Latents | Indexer | Router | Other
 
 
 @dataclass(frozen=True)
@@ -91,30 +139,47 @@ def gqa(rank: Rank) -> Iterator[Layer]:
     queries = rank.share("num_attention_heads") * rank.head_dim()
     gates = queries * rank.config.get("attn_output_gate", bool)
     width = queries + gates + 2 * rank.kv_heads() * rank.head_dim()
-    yield Linear("self_attn.qkv_proj", width, rank.hidden, ("q_proj", "k_proj", "v_proj"))
+    parts, biased = ("q_proj", "k_proj", "v_proj"), rank.config.get("attention_bias", bool)
+    yield Linear("self_attn.qkv_proj", width, rank.hidden, parts, bias=biased)
     yield Other("self_attn", "grouped-query attention")
-    yield Linear("self_attn.o_proj", rank.hidden, queries, divided_k="num_attention_heads")
+    biased = rank.config.get("o_proj_bias", bool)
+    yield Linear("self_attn.o_proj", rank.hidden, queries, (), "num_attention_heads", bias=biased)
 
 
 def mla(rank: Rank) -> Iterator[Layer]:
     config, hidden, heads = rank.config, rank.hidden, rank.share("num_attention_heads")
     latent, rope = config.size("kv_lora_rank"), config.count("qk_rope_head_dim")
     nope, values = config.size("qk_nope_head_dim"), config.size("v_head_dim")
+    sparse = config.values.get("index_topk") is not None
     if q_rank := config.count("q_lora_rank"):
         parts = ("q_a_proj", "kv_a_proj_with_mqa")
         yield Linear("self_attn.fused_qkv_a_proj", q_rank + latent + rope, hidden, parts)
-        yield Linear("self_attn.q_b_proj", heads * (nope + rope), q_rank)
+        queries = Linear("self_attn.q_b_proj", heads * (nope + rope), q_rank)
+        yield Norm("self_attn.q_a_layernorm and kv_a_layernorm", q_rank, queries, latent, sparse)
+        yield queries
     else:
         yield Linear("self_attn.kv_a_proj_with_mqa", latent + rope, hidden)
+        yield Norm("self_attn.kv_a_layernorm", latent)
         yield Linear("self_attn.q_proj", heads * (nope + rope), hidden)
-    yield Linear("self_attn.kv_b_proj", heads * (nope + values), latent)
-    if sparse := config.values.get("index_topk") is not None:
-        index_heads, index_dim = config.size("index_n_heads"), config.size("index_head_dim")
-        yield Linear("self_attn.indexer.wq_b", index_heads * index_dim, config.size("q_lora_rank"))
-        yield Linear("self_attn.indexer.wk", index_dim, hidden)
-        yield Other("self_attn.indexer", "scoring and choosing tokens")
-    yield Mla("self_attn", heads, latent, rope, sparse)
+    yield (expansion := Linear("self_attn.kv_b_proj", heads * (nope + values), latent))
+    if sparse:
+        yield from _indexer(rank)
+    attention = Mla("self_attn", heads, latent, rope, sparse)
+    neox = config.values.get("rope_interleave") is False
+    yield Latents("self_attn's latents", expansion, attention, nope, values, neox)
+    yield attention
     yield Linear("self_attn.o_proj", hidden, heads * values, divided_k="num_attention_heads")
+
+
+def _indexer(rank: Rank) -> Iterator[Layer]:
+    """Every rank has all of it."""
+    config, name = rank.config, "self_attn.indexer"
+    heads, width = config.size("index_n_heads"), config.size("index_head_dim")
+    yield Linear(f"{name}.wq_b", heads * width, config.size("q_lora_rank"))
+    yield Linear(f"{name}.wk", width, rank.hidden)
+    yield Linear(f"{name}.weights_proj", heads, rank.hidden, never_quantized=True)
+    neox = not config.get("indexer_rope_interleave", bool)
+    yield Indexer(name, heads, width, config.size("index_topk"), neox)
 
 
 def compressed_attention(rank: Rank) -> Iterator[Layer]:
@@ -164,6 +229,30 @@ class Mlp:
         yield Linear(f"{self.name}.{down}", hidden, width, (), self.width, shared)
 
 
+Gate = Callable[[Rank, str, int, int], Iterator[Layer]]  # Of its name, the experts and top-k.
+
+
+def softmax_gate(rank: Rank, name: str, experts: int, top_k: int) -> Iterator[Layer]:
+    biased = rank.config.get("router_bias", bool)
+    yield Linear(name, experts, rank.hidden, bias=biased, never_quantized=True)
+    yield Router(f"{name}'s top-k", experts, top_k, rank.config.get("norm_topk_prob", bool))
+
+
+def grouped_gate(rank: Rank, name: str, experts: int, top_k: int) -> Iterator[Layer]:
+    """DeepSeek's."""
+    config = rank.config
+    yield Linear(name, experts, rank.hidden, never_quantized=True)
+    biased = config.get("topk_method", str) == "noaux_tc"
+    scoring = "sigmoid" if biased else config.get("scoring_func", str) or "softmax"
+    groups = config.count("n_group") or 1, config.count("topk_group") or 1
+    renormalize = config.get("norm_topk_prob", bool)
+    yield Router(f"{name}'s top-k", experts, top_k, renormalize, scoring, biased, *groups)
+
+
+def own_gate(rank: Rank, name: str, experts: int, top_k: int) -> Iterator[Layer]:
+    yield Other(name, "this model's way of routing")
+
+
 @dataclass(frozen=True)
 class Moe:
     """Routed experts. `count` and `width` are keys."""
@@ -174,6 +263,8 @@ class Moe:
     shared: Mlp | None = None
     swiglu: bool = False
     weights_input: bool = False
+    gate: Gate = softmax_gate
+    gate_name: str = "gate"
 
     def __call__(self, rank: Rank) -> Iterator[Layer]:
         config, total = rank.config, rank.config.size(self.count)
@@ -181,6 +272,7 @@ class Moe:
         count = rank.share(self.count) if rank.ep else total
         width = config.size(self.width) if rank.ep else rank.share(self.width)
         top_k = config.size("num_experts_per_tok", most=total)
+        yield from self.gate(rank, self.name.replace("experts", self.gate_name), total, top_k)
         options = (self.swiglu, config.number("swiglu_limit"), self.weights_input)
         yield Experts(self.name, count, top_k, rank.hidden, width, self.width, *options)
         if self.shared:

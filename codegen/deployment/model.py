@@ -4,18 +4,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..arithmetic import round_up
 from ..schema import Dtype, Invalid
 from .architectures import ARCHITECTURES, Architecture, identify
 from .config import Config, read_config
-from .formats import Format, FormatOf, read_formats
-from .layers import Experts, Layer, Linear, Rank
+from .formats import Format, FormatOf, Unquantized, quantization_of, read_formats
+from .layers import Experts, Latents, Layer, Linear, Norm, Rank
 
 _MOST_LAYERS = 1024
 
 
 @dataclass(frozen=True)
 class Options:
-    """How the engine is started."""
+    """How the engine is started, and which of its calls are wanted."""
 
     engine: str
     tp: int = 1
@@ -23,6 +24,7 @@ class Options:
     kv_dtype: str = "auto"
     draft_tokens: int = 0
     shared_experts: str = "auto"
+    quantized_only: bool = False
 
     def changed(self) -> dict[str, object]:
         """The optional ones that are set."""
@@ -38,7 +40,7 @@ class Options:
 @dataclass(frozen=True)
 class Part:
     layer: Layer
-    format: Format | None  # None if it has no weights.
+    format: Format | None  # Of its weights, or of those of its `linear`. Else None.
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,9 @@ class Model:
     config: Config  # Of the language model.
     options: Options
     dtype: str
+    method: str  # The checkpoint's `quant_method`.
     depth: int
-    layers: tuple[tuple[Part, ...], ...]  # With those that draft tokens, if any do.
+    layers: tuple[tuple[Part, ...], ...]  # With those that draft tokens, if any do; then the head.
 
     @property
     def kv_dtype(self) -> str:
@@ -81,19 +84,35 @@ def read_model(path: Path, options: Options) -> Model:
         raise config.error("hidden_act", 'the experts of this architecture take only "silu"')
     depth = config.size("num_hidden_layers", most=_MOST_LAYERS)
     drafts = options.draft_tokens and config.number("num_nextn_predict_layers")
-    rank, format_of = Rank(config, options.tp, options.ep), read_formats(whole, config)
+    quantization = quantization_of(whole, config)
+    rank, format_of = Rank(config, options.tp, options.ep), read_formats(quantization, config)
     layers = tuple(
         tuple(_parts(architecture, rank, index, format_of))
         for index in range(depth + min(int(drafts), _MOST_LAYERS))
     )
-    return Model(name, architecture, config, options, _dtype(config, whole), depth, layers)
+    layers += (tuple(_head(rank)),)
+    method = quantization.get("quant_method", str).lower()
+    return Model(name, architecture, config, options, _dtype(config, whole), method, depth, layers)
 
 
 def _parts(
     architecture: Architecture, rank: Rank, index: int, format_of: FormatOf
 ) -> Iterator[Part]:
     for layer in architecture.layers(rank, index):
-        yield Part(layer, format_of(index, layer) if isinstance(layer, Linear | Experts) else None)
+        owner = layer.linear if isinstance(layer, Norm | Latents) else layer
+        if isinstance(owner, Linear) and owner.never_quantized:
+            yield Part(layer, Unquantized())
+        elif isinstance(owner, Linear | Experts):
+            yield Part(layer, format_of(index, owner))
+        else:
+            yield Part(layer, None)
+
+
+def _head(rank: Rank) -> Iterator[Part]:
+    """Both engines pad the vocabulary to a multiple of 64."""
+    if rank.config.values.get("vocab_size") is not None:
+        rows = round_up(rank.config.size("vocab_size"), 64) // rank.tp
+        yield Part(Linear("lm_head", rows, rank.hidden), Unquantized())
 
 
 def _dtype(*configs: Config) -> str:

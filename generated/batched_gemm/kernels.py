@@ -23,6 +23,9 @@ KERNELS.add("gfx950/batched_gemm_n128_k512_w_fp8_e4m3_qx.hip",
 KERNELS.add("gfx950/batched_gemm_n128_k512_w_mxfp4_qx.hip",
     dict(n=128, k=512, dtype="bf16", w_dtype="mxfp4", quantize_x=True, fp8_out=False),
     Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, wave_lanes=64)))
+KERNELS.add("gfx950/batched_gemm_n512_k128_w_mxfp4_qx.hip",
+    dict(n=512, k=128, dtype="bf16", w_dtype="mxfp4", quantize_x=True, fp8_out=False),
+    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, wave_lanes=64)))
 KERNELS.add("sm_90/batched_gemm_n128_k512_w_fp8_e4m3_qx.hip",
     dict(n=128, k=512, dtype="bf16", w_dtype="fp8_e4m3", quantize_x=True, fp8_out=False),
     Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict(compute_units=132, wave_lanes=32)))

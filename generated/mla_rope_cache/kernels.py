@@ -17,6 +17,9 @@ class Plan(NamedTuple):
 KERNELS = Table[Plan]("mla_rope_cache", Path(__file__).parent, ["gfx950", "sm_90"])
 
 # fmt: off
+KERNELS.add("gfx950/mla_rope_cache_kv_bf16.hip", dict(kv_lora_rank=512, rope_dim=64, dtype="bf16",
+    kv_dtype="bf16", table_dtype="bf16", neox=False, fp8_out=False, rope_first=False),
+    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, wave_lanes=64)))
 KERNELS.add("gfx950/mla_rope_cache_kv_fp8_e4m3_to_fp8.hip", dict(kv_lora_rank=512, rope_dim=64,
     dtype="bf16", kv_dtype="fp8_e4m3", table_dtype="bf16", neox=False, fp8_out=True,
     rope_first=False),

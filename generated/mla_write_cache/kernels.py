@@ -17,6 +17,9 @@ class Plan(NamedTuple):
 KERNELS = Table[Plan]("mla_write_cache", Path(__file__).parent, ["gfx950", "sm_90"])
 
 # fmt: off
+KERNELS.add("gfx950/mla_write_cache_kv_bf16.hip",
+    dict(kv_lora_rank=512, rope_dim=64, dtype="bf16", kv_dtype="bf16"),
+    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict()))
 KERNELS.add("gfx950/mla_write_cache_kv_fp8_e4m3.hip",
     dict(kv_lora_rank=512, rope_dim=64, dtype="bf16", kv_dtype="fp8_e4m3"),
     Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict()))

@@ -17,6 +17,9 @@ class Plan(NamedTuple):
 KERNELS = Table[Plan]("moe_route", Path(__file__).parent, ["gfx950", "sm_90"])
 
 # fmt: off
+KERNELS.add("gfx950/moe_route_e128_k4_softmax_bf16.hip", dict(experts=128, topk=4, groups=1,
+    kept_groups=1, scoring="softmax", renormalize=True, shared_experts=0, shared_ids=True,
+    dtype="bf16", bias_dtype="fp32"), Plan(threads=64, dynamic_lds_bytes=0, grid_constants=dict()))
 KERNELS.add("gfx950/moe_route_e128_k8_softmax_bf16.hip", dict(experts=128, topk=8, groups=1,
     kept_groups=1, scoring="softmax", renormalize=True, shared_experts=0, shared_ids=True,
     dtype="bf16", bias_dtype="fp32"), Plan(threads=64, dynamic_lds_bytes=0, grid_constants=dict()))

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from codegen.cli import main
-from codegen.family import discover_families
+from codegen.deployment.coverage import families
 from codegen.specs.files import read_toml
 from codegen.specs.parser import Parser
 
@@ -25,13 +25,17 @@ class Run:
     def values(self, family, *keys):
         """Of each kernel that the written specs ask for."""
         assert self.status == 0, self.err
-        parser, paths = Parser("", discover_families()), self.folder.glob(f"{family}/*.toml")
+        parser, paths = Parser("", families()), self.folder.glob(f"{family}/*.toml")
         specs = [entry.spec for path in paths for entry in parser.entries(read_toml(path))]
         assert not parser.problems
         return {tuple(getattr(spec, key) for key in keys) for spec in specs}
 
-    def linears(self):
-        return self.values("gemm", "n", "k")
+    def linears(self, b_dtype="mxfp4"):
+        found = self.values("gemm", "n", "k", "b_dtype")
+        return {(n, k) for n, k, dtype in found if dtype == b_dtype}
+
+    def families(self):
+        return {path.partition("/")[0] for path in self.files()}
 
     def experts(self, *keys):
         (only,) = self.values("moe", "experts", "top_k", "hidden", "intermediate", *keys)

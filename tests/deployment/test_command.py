@@ -15,12 +15,14 @@ from codegen.specs.loader import load_specs
 from tests.deployment.support import (
     FP8,
     GLM,
+    GLM5,
     GPT_OSS,
     KIMI,
     LLAMA,
     QWEN3_5,
     R1,
     ROOT,
+    fp8,
     nested,
     quark,
 )
@@ -54,6 +56,9 @@ def without(config, key):
         (quark(R1, exclude=["re:("]), "", '"re:(" is invalid'),
         (quark(R1, exclude="lm_head"), "", 'quantization_config.exclude = "lm_head": use a list'),
         (quark(R1, global_quant_config=None), "", "global_quant_config"),
+        (fp8(R1, fmt="e4m3fnuz"), "", 'fmt = "e4m3fnuz": fnuz is gfx942\'s FP8'),
+        (fp8(R1, weight_block_size="128"), "", 'weight_block_size = "128": use a list'),
+        (fp8(R1, modules_to_not_convert=["up_proj"]), "", "differ in format"),
         (b'{"a": 1,}', "", "config.json is not valid JSON"),
         (b"[]", "", "one JSON object"),
         (ROOT / "docs", "", "docs/config.json does not exist"),
@@ -69,7 +74,9 @@ def test_an_error_names_its_cause_and_writes_nothing(specs, config, options, mes
 @settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data())
 def test_any_configuration_gives_specs_that_plan_or_else_an_error(specs, data):
-    config = data.draw(st.sampled_from([R1, GLM, GPT_OSS, QWEN3_5])) | {"num_hidden_layers": 4}
+    config = data.draw(st.sampled_from([R1, GLM, GPT_OSS, QWEN3_5, fp8(GLM5)])) | {
+        "num_hidden_layers": 4
+    }
     odd = st.sampled_from([None, True, 0, -1, 1.5, "8", [], [3], {}, {"a": 1}, 10**30])
     values = odd | st.integers(1, 40) | st.integers(1, 64).map(lambda n: 32 * n)
     config |= data.draw(st.dictionaries(st.sampled_from(sorted(config)), values, max_size=2))
@@ -89,11 +96,11 @@ def test_the_files_do_not_depend_on_how_the_configuration_is_saved(specs, tmp_pa
 
 
 def test_models_and_ways_to_serve_them_share_a_folder(specs, tmp_path):
-    runs = [(R1,), (KIMI,), (R1, "sglang"), (R1, "vllm", 4), (R1, "vllm", 8, "--ep")]
+    runs = [(R1,), (fp8(R1),), (KIMI,), (R1, "sglang"), (R1, "vllm", 4), (R1, "vllm", 8, "--ep")]
     runs += [(R1, "vllm", 8, "--kv-dtype", "fp8"), (R1, "vllm", 8, "--draft-tokens", 2)]
     for run in runs:
         together = specs(*run, into=tmp_path / "all")
-    assert len(together.files()) == 4 * len(runs)
+    assert len(list(together.folder.glob("gemm/*"))) == len(runs)
 
 
 def test_only_an_unedited_file_is_replaced(specs):
@@ -134,13 +141,14 @@ def test_it_needs_no_torch(tmp_path):
     subprocess.run(
         [sys.executable, "-c", code, "specs", *arguments, tmp_path], cwd=ROOT, check=True
     )
-    assert len(load_specs(tmp_path).kernels) == 1
+    assert "moe" in {kernel.family.name for kernel in load_specs(tmp_path).kernels}
 
 
 def test_the_shipped_specs_are_what_it_writes(specs):
     written = {}
     for engine in ("vllm", "sglang"):
-        written |= specs(R1, engine, 8).files() | specs(GPT_OSS, engine, 1).files()
+        for config, tp in ((R1, 8), (GPT_OSS, 1)):
+            written |= specs(config, engine, tp, "--quantized-only").files()
     shipped = {path: path.read_bytes() for path in ROOT.glob("specs/*/*.toml")}
     sealed = {path: text for path, text in shipped.items() if text.startswith(files.SEAL.encode())}
     assert sealed == {ROOT / "specs" / path: text for path, text in written.items()}

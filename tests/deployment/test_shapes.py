@@ -18,6 +18,8 @@ from tests.deployment.support import (
     QWEN,
     QWEN3_5,
     R1,
+    R1_FP8,
+    V32,
     W4A16,
     nested,
     quark,
@@ -25,8 +27,6 @@ from tests.deployment.support import (
 
 ATTENTION = {(2112, 7168), (3072, 1536), (4096, 512), (7168, 2048)}
 DENSE, SHARED = {(4608, 7168), (7168, 2304)}, {(512, 7168), (7168, 256)}
-V32 = R1 | {"architectures": ["DeepseekV32ForCausalLM"], "index_topk": 2048}
-V32 |= {"index_n_heads": 64, "index_head_dim": 128}
 LITE = R1 | {"q_lora_rank": None, "hidden_size": 2048, "num_attention_heads": 16}
 LITE |= {"n_routed_experts": 64, "n_shared_experts": 2, "moe_intermediate_size": 1408}
 LITE |= {"first_k_dense_replace": 0}
@@ -105,15 +105,18 @@ def test_experts(specs, config, options, expected):
 @pytest.mark.parametrize(
     "config, expected",
     [
-        (R1, ("silu", "mxfp4", "separated", False, False)),
-        (quark(R1, global_quant_config=W4A16), ("silu", "bf16", "interleave", False, False)),
-        (GPT_OSS, ("swiglu_clamped", "bf16", "interleave", True, False)),
+        (R1, ("silu", "separated", False, False, "mxfp4")),
+        (R1_FP8, ("silu", "separated", False, False, "fp8_e4m3")),
+        (R1_FP8 | {"expert_dtype": "fp4"}, ("silu", "interleave", False, False, "mxfp8")),
+        (quark(R1, global_quant_config=W4A16), ("silu", "interleave", False, False, "bf16 mxfp8")),
+        (GPT_OSS, ("swiglu_clamped", "interleave", True, False, "bf16 mxfp8")),
+        (quark(GPT_OSS), ("swiglu_clamped", "separated", False, False, "bf16 mxfp4")),
     ],
 )
 def test_the_experts_options(specs, config, expected):
-    assert (
-        specs(config).experts("activation", "a_dtype", "gate_mode", "bias", "clamp")[4:] == expected
-    )
+    *options, a_dtypes = expected
+    found = specs(config).values("moe", "activation", "gate_mode", "bias", "clamp", "a_dtype")
+    assert found == {(*options, a_dtype) for a_dtype in a_dtypes.split()}
 
 
 BF16, FP8 = ("bf16", "bf16"), ("fp8_e4m3", "fp8_e4m3")
@@ -147,7 +150,9 @@ def test_attention(specs, config, options, expected):
         (R1 | {"num_attention_heads": 20}, "sglang 1", "mla", "or a multiple of 16"),
         (LLAMA4, "vllm 8", "moe", "feed_forward.experts (x2) vLLM asks for doweight_stage1"),
         (LLAMA, "vllm 8", "mla", "self_attn (x4) we have no kernel for grouped-query attention"),
-        (GPT_OSS, "vllm 1", "gemm", "o_proj (x36) this checkpoint quantises only its experts"),
+        (GPT_OSS, "vllm 1 --quantized-only", "gemm", "lm_head (x1) it is not quantised"),
+        (R1_FP8, "sglang 32", "moe", "mlp.experts (x58) our moe kernels refuse"),
+        (LLAMA4, "sglang 8", "moe_route", "no kernel for this model's way of routing"),
     ],
 )
 def test_what_we_cannot_run_stays_with_the_engine(specs, config, options, family, reason):
@@ -166,14 +171,14 @@ def test_a_draft_too_long_leaves_single_queries_covered(specs):
     assert run.values("mla", "max_q_len") == {(1,)} and "max_q_len = 100" in run.left
 
 
-PUBLISHED = {  # What is ours as they are published, and the experts once they are MXFP4.
-    "DeepSeek-R1": ({"mla"}, (256, 8, 7168, 256)),
-    "DeepSeek-V3.2": ({"mla"}, (256, 8, 7168, 256)),
-    "DeepSeek-V4-Flash": ({"moe"}, (256, 6, 4096, 256)),
-    "GLM-5-FP8": ({"mla"}, (256, 8, 6144, 256)),
-    "Kimi-K2.5": ({"mla"}, (384, 8, 7168, 256)),
-    "Qwen3-235B-A22B": (set(), (128, 8, 4096, 256)),
-    "gpt-oss-120b": ({"moe"}, (128, 4, 3072, 384)),
+PUBLISHED = {  # The heavy families that are ours as they are published, and the experts in MXFP4.
+    "DeepSeek-R1": ({"gemm", "mla", "moe"}, (256, 8, 7168, 256)),
+    "DeepSeek-V3.2": ({"gemm", "mla", "moe"}, (256, 8, 7168, 256)),
+    "DeepSeek-V4-Flash": ({"gemm", "moe"}, (256, 6, 4096, 256)),
+    "GLM-5-FP8": ({"gemm", "mla", "moe"}, (256, 8, 6144, 256)),
+    "Kimi-K2.5": ({"gemm", "mla"}, (384, 8, 7168, 256)),
+    "Qwen3-235B-A22B": ({"gemm"}, (128, 8, 4096, 256)),
+    "gpt-oss-120b": ({"gemm", "moe"}, (128, 4, 3072, 384)),
 }
 
 
@@ -191,7 +196,8 @@ def test_published_configurations_generate(specs, published, tmp_path):
         assert specs(quantised).experts() == experts, name
         for engine in ("vllm", "sglang"):
             run = specs(published(name), engine)
-            assert run.status == 0 and {path[:3] for path in run.files()} == families, name
+            assert run.status == 0 and run.families() & {"gemm", "mla", "moe"} == families, name
+            assert "refuse" not in run.left, name
             for config in (published(name), quantised):
                 assert specs(config, engine, 8, into=tmp_path / "all").status == 0
     catalog = load_specs(tmp_path / "all")
@@ -202,4 +208,5 @@ def test_the_shipped_configurations_give_what_the_published_ones_do(specs, publi
     for engine in ("vllm", "sglang"):
         quantised = published("DeepSeek-R1") | {"quantization_config": QUARK}
         assert specs(quantised, engine).files() == specs(R1, engine).files()
+        assert specs(published("DeepSeek-R1"), engine).files() == specs(R1_FP8, engine).files()
         assert specs(published("gpt-oss-120b"), engine).files() == specs(GPT_OSS, engine).files()
