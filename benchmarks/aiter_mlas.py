@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,59 +25,92 @@ _LARGEST_WHOLE = 1 << 17  # tokens; beyond it only a sample of the workgroups is
 Piece = tuple[int, int | None, int, int]  # request, split, first slot, end slot
 
 
-def run_mla(recording: Recording, q: torch.Tensor, kv: torch.Tensor, splits: int) -> torch.Tensor:
+def run_mla(
+    recording: Recording,
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    splits: int,
+    *,
+    batch: int | None = None,
+    indices: torch.Tensor | None = None,
+    name: str = aiter_mla.FP8_16_ROWS,
+) -> torch.Tensor:
     """Equally long sequences, with at least a tile for each split. merge.hip joins the splits."""
-    batch, heads, _ = q.shape
-    out, partials, lse = _first_stage(recording, q, kv, torch.arange(len(kv)), splits=splits)
+    batch = batch or len(q)
+    indices = torch.arange(len(kv)) if indices is None else indices
+    rows, lengths = len(q) // batch * q.shape[1], [len(indices) // batch] * batch
+    out, partials, lse = _first_stage(recording, q, kv, lengths, indices, splits=splits, name=name)
     if splits > 1:
-        sizes = {"SPLITS": splits, "HEADS": heads}
+        sizes = {"SPLITS": splits, "HEADS": rows}
         code = compile_kernel(Path(__file__).with_name("merge.hip"), defines=sizes)
-        recording.launch(code, "merge", (2, batch * heads), 64, [partials, lse, out])
+        recording.launch(code, "merge", (2, batch * rows), 64, [partials, lse, out])
     return out
 
 
 def run_persistent_mla(
-    recording: Recording, name: str, q: torch.Tensor, kv: torch.Tensor, *, uniform: bool = False
+    recording: Recording,
+    name: str,
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    *,
+    lengths: Sequence[int] | None = None,
+    indices: torch.Tensor | None = None,
+    uniform: bool = False,
 ) -> torch.Tensor:
-    """Both launches of aiter's benchmark, on equally long sequences. reduce.hip is the second."""
-    batch, heads, _ = q.shape
-    pieces = schedule(batch, len(kv) // batch)
-    parts = [piece[:2] for piece in itertools.chain(*pieces) if piece[1] is not None]
-    requests, numbers = torch.tensor(parts, dtype=torch.int32).reshape(-1, 2).T
-    counts = requests.bincount(minlength=batch)
-    splits = max(int(counts.max()), 1)
+    """Both launches of aiter's benchmark, on scattered slots. reduce.hip is the second."""
+    lengths = lengths or [len(kv) // len(q)] * len(q)
+    batch, rows = len(lengths), len(q) // len(lengths) * q.shape[1]
+    pieces = schedule(lengths)
+    requests = [request for request, split, *_ in itertools.chain(*pieces) if split is not None]
+    # Partials lie back to back, where `first_stage` would give each request equally many places.
+    splits, places = max(math.ceil(len(requests) / batch), 2), itertools.count()
+    pieces = [
+        [(r, None if split is None else next(places) - r * splits, a, b) for r, split, a, b in own]
+        for own in pieces
+    ]
     options = {"name": name, "splits": splits, "pieces": pieces, "uniform": uniform}
-    out, partials, lse = _first_stage(recording, q, kv, randn(len(kv)).argsort(), **options)
+    indices = randn(len(kv)).argsort() if indices is None else indices
+    out, partials, lse = _first_stage(recording, q, kv, lengths, indices, **options)
+    counts = torch.tensor(requests, dtype=torch.int32).bincount(minlength=batch)
     indptr = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
-    args = [indptr, requests * splits + numbers, partials, lse, out]
-    code = compile_kernel(Path(__file__).with_name("reduce.hip"), defines={"HEADS": heads})
-    recording.launch(code, "reduce", (heads, batch), 128, args)
+    args = [indptr, torch.arange(batch * splits, dtype=torch.int32), partials, lse, out]
+    code = compile_kernel(Path(__file__).with_name("reduce.hip"), defines={"HEADS": rows})
+    recording.launch(code, "reduce", (rows, batch), 128, args)
     return out
 
 
-def schedule(batch: int, kv_len: int) -> list[list[Piece]]:
+def schedule(lengths: Sequence[int]) -> list[list[Piece]]:
     """Each CU's work. aiter fills one CU after another, up to a little more than an even share."""
-    blocks, units = math.ceil(kv_len / _BLOCK), GFX950.compute_units
+    blocks, units = [math.ceil(length / _BLOCK) for length in lengths], GFX950.compute_units
+    batch, starts = len(lengths), [0, *itertools.accumulate(lengths)]
     shares = min(units, _MOST_SPLITS * batch)
-    share = math.ceil(batch * (blocks + _BLOCKS_PER_START) / shares) + _BLOCKS_PER_START
+    share = math.ceil((sum(blocks) + batch * _BLOCKS_PER_START) / shares) + _BLOCKS_PER_START
     pieces: list[list[Piece]] = [[] for _ in range(units)]
     request = split = done = 0
     for own in pieces:
         room = share
         while request < batch and room > _BLOCKS_PER_START:
-            taken = min(blocks - done, room - _BLOCKS_PER_START)
-            start, stop = (request * kv_len + min(_BLOCK * n, kv_len) for n in (done, done + taken))
-            own.append((request, None if taken == blocks else split, start, stop))
+            taken = min(blocks[request] - done, room - _BLOCKS_PER_START)
+            start, stop = (
+                starts[request] + min(_BLOCK * n, lengths[request]) for n in (done, done + taken)
+            )
+            own.append((request, None if taken == blocks[request] else split, start, stop))
             room, split, done = room - taken - _BLOCKS_PER_START, split + 1, done + taken
-            if done == blocks:
+            if done == blocks[request]:
                 request, split, done = request + 1, 0, 0
     return pieces
 
 
 def _first_stage(
-    recording: Recording, q: torch.Tensor, kv: torch.Tensor, indices: torch.Tensor, **options: Any
+    recording: Recording,
+    q: torch.Tensor,
+    kv: torch.Tensor,
+    lengths: Sequence[int],
+    indices: torch.Tensor,
+    **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    indptr, one = torch.arange(0, len(kv) + 1, len(kv) // len(q), dtype=torch.int32), torch.ones(1)
+    indptr = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+    one = torch.ones(1)
     options |= {"sm_scale": aiter_mla.WIDTH**-0.5, "q_scale": one, "kv_scale": one}
     out, partials, lse, _ = aiter_mla.first_stage(
         q, kv, indptr, indices.int(), runner=recording.launch, **options

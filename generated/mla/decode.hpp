@@ -4,7 +4,8 @@
 //
 //   1. Find its share of the batch's KV tiles, as a list of segments (attention/schedule.hpp).
 //   2. Run the main loop over each segment: QK, online softmax and PV (<target>/main_loop.hpp).
-//   3. Write a segment's rows to the output if it is a whole pass, or else store them as a partial.
+//   3. Write a segment's rows to the output if it is a whole sweep, or else store them as a
+//   partial.
 //   4. Merge the partials, together with the workgroups that have the rest (attention/merge.hpp).
 #pragma once
 
@@ -40,14 +41,14 @@ WS_DEVICE SharedStorage<S>& shared() {
   return reinterpret_cast<SharedStorage<S>&>(shared_memory<u32x4[S::kLdsBytes / 16]>());
 }
 
-// Steps 1 to 3. Returns how many of the workgroup's passes are split.
+// Steps 1 to 3. Returns how many of the workgroup's sweeps are split.
 template <class S, KvLayout kLayout>
 WS_DEVICE u32 attend(const Queries& queries, const KvCache& cache, const Batch& batch,
-                     const Outputs& outputs, const Workspace& workspace) {
+                     const Outputs& outputs, const Workspace& workspace, const Place& place) {
   using Loop = MainLoop<S, kLayout>;
   using Accumulators = typename Loop::Accumulators;
   MainLoopStorage<S>& storage = shared<S>().main_loop;
-  Schedule<S> schedule(batch, workspace.workgroups, workspace.rank, shared<S>().schedule, [&] {
+  Schedule<S> schedule(batch, place, shared<S>().schedule, [&] {
     // While the batch's lengths load, fetch the arguments that the prologue needs next.
     load_argument(queries.data), load_argument(queries.token_pitch);
     load_argument(queries.head_pitch), load_argument(cache.data);
@@ -70,13 +71,13 @@ WS_DEVICE u32 attend(const Queries& queries, const KvCache& cache, const Batch& 
 #pragma unroll
     for (int row = 0; row < S::kLaneRows; ++row) {
       if (S::kSinks && segment.first_tile == 0) {
-        const u32 head = segment.request_row(S::pass_row(row)) % S::kHeads;
+        const u32 head = segment.request_row(S::sweep_row(row)) % S::kHeads;
         add_sink(rows[row], sinks[head]);
       }
-      if (segment.is_whole_pass()) write_row<Accumulators>(outputs, segment, row, rows[row]);
+      if (segment.is_whole_sweep()) write_row<Accumulators>(outputs, segment, row, rows[row]);
       else store_partial<Accumulators>(workspace, segment, row, rows[row]);
     }
-    if (!segment.is_whole_pass()) shared<S>().merge.note(splits++, schedule);
+    if (!segment.is_whole_sweep()) shared<S>().merge.note(splits++, schedule);
     if (!schedule.advance()) [[likely]]
       return splits;
     loads = Loop::prologue(storage, queries, cache, segment);
@@ -85,10 +86,12 @@ WS_DEVICE u32 attend(const Queries& queries, const KvCache& cache, const Batch& 
 
 template <Problem kProblem, Tiling kTiling, KvLayout kLayout>
 WS_DEVICE void decode(const Queries& queries, const KvCache& cache, const Batch& batch,
-                      const Outputs& outputs, const Workspace& workspace) {
+                      const Outputs& outputs, const Grid& grid) {
   using S = Shape<kProblem, kTiling>;
+  const Place place = grid.place<S>();
+  const Workspace workspace = grid.workspace(place);
   const auto attend_as = [&]<class InRole>(InRole) __attribute__((always_inline)) {
-    return attend<InRole, kLayout>(queries, cache, batch, outputs, workspace);
+    return attend<InRole, kLayout>(queries, cache, batch, outputs, workspace, place);
   };
   const u32 role = wave_index() / 4;  // Specialised waves come in fours.
   u32 splits;
@@ -96,7 +99,7 @@ WS_DEVICE void decode(const Queries& queries, const KvCache& cache, const Batch&
     splits = 0;
   else if constexpr (S::kSpecialised) splits = in_role<S>(role, attend_as);
   else splits = attend_as(S{});
-  clear_padding<S>(outputs, batch, workgroup_x(), workspace.workgroups);
+  clear_padding<S>(outputs, batch, workgroup_x(), grid.workgroups<S>());
   if (splits > 0) merge<S>(workspace, outputs, shared<S>().merge, splits);
 }
 

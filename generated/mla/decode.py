@@ -32,7 +32,7 @@ from .operands import (
 )
 
 _MOST_TOKENS = 2**30 - 1024  # Keeps a sequence's indices, and a few tiles more, within 4 GiB.
-_MOST_TILES = 2**31 - 1
+_MOST_TILES = 2**30 - 1  # Some kernels have tiles of half the size.
 
 
 def _out_dtype(q: torch.Tensor, kv: torch.Tensor, out: torch.Tensor | None) -> torch.dtype:
@@ -172,19 +172,19 @@ def mla_decode(
         out = backend.output((tokens, heads, kv_lora_rank), out_dtype)
     lse = backend.output((tokens, heads), torch.float32) if return_lse else None
     if tokens > 0:
-        plan, pass_rows = kernel.plan, kernel.plan.row_groups * GROUP_ROWS
-        passes = -(-heads * max_q_len // pass_rows)
-        most_tiles = (listed_pages * page_size // TILE_TOKENS + requests) * passes
+        plan, sweep_rows = kernel.plan, kernel.plan.row_groups * GROUP_ROWS
+        sweeps = -(-heads * max_q_len // sweep_rows)
+        most_tiles = (listed_pages * page_size // TILE_TOKENS + requests) * sweeps
         if most_tiles > _MOST_TILES:
             raise ValueError(
-                f"{passes} passes over {listed_pages * page_size} tokens are too many for one call"
+                f"{sweeps} sweeps over {listed_pages * page_size} tokens are too many for one call"
             )
         workgroups = max(1, min(plan.workgroups, plan.resident * backend.compute_units, most_tiles))
-        # A gang has a member for each pass of the mean request.
+        # A gang has a member for each sweep of the mean request.
         mean_q_len = min(tokens // max(requests, 1), max_q_len) if plan.gangs else 0
-        gang = max(1, min(-(-heads * mean_q_len // pass_rows), workgroups))
-        grid = (gang, workgroups // gang, 1) if plan.gangs else (workgroups, 1, 1)
-        partial_bytes = pass_rows * (4 * kv_lora_rank + ROW_STATS_BYTES)
+        gang = max(1, min(-(-heads * mean_q_len // sweep_rows), workgroups))
+        grid = (workgroups, 1, 1)
+        partial_bytes = sweep_rows * (4 * kv_lora_rank + ROW_STATS_BYTES)  # At most.
         args = DecodeArguments(
             qo_indptr=qo_indptr,
             kv_indptr=kv_indptr if kv_lens is None else kv_lens,
@@ -193,7 +193,7 @@ def mla_decode(
             tokens=tokens,
             max_q_len=-max_q_len if batch_invariant else max_q_len,
             listed_pages=listed_pages,
-            workgroups=workgroups // gang,
+            workgroups=workgroups | gang << 16 if plan.gangs else workgroups,
             sm_scale=float(sm_scale),
             q=q,
             token_pitch=c_int64(q.stride(0) * q.element_size()),
@@ -231,7 +231,7 @@ def _find_kernel(target: str, keys: dict[str, Any], batch_invariant: bool) -> Ke
     kernel = KERNELS.find(target, keys, at_least="max_q_len", ignoring=() if alike(keys) else free)
     if batch_invariant:
         # Kernels round differently, so the batch's longest draft must not choose. Any of them takes
-        # any draft, in more passes.
+        # any draft, in more sweeps.
         return min(alike({**kernel.spec, "max_q_len": 1}), key=lambda one: one.spec["max_q_len"])
     return kernel
 

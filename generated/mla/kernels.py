@@ -15,7 +15,7 @@ class Plan(NamedTuple):
     workgroups: int  # The most; fewer are launched when the cache is too small to feed them.
     resident: int  # On each compute unit. They wait for each other, so all should run at once.
     row_groups: int
-    gangs: bool  # Whether the passes over a request run side by side, along the grid's y.
+    gangs: bool  # Whether the sweeps over a request run side by side.
 
 
 KERNELS = Table[Plan]("mla", Path(__file__).parent, ["gfx950", "sm_90"])
@@ -24,18 +24,18 @@ KERNELS = Table[Plan]("mla", Path(__file__).parent, ["gfx950", "sm_90"])
 KERNELS.add("gfx950/mla_h128_q1_bf16_bf16_d512r64_p1.hip", dict(heads=128, q_dtype="bf16",
     kv_dtype="bf16", page_size=1, kv_lora_rank=512, rope_dim=64, max_q_len=1, out_dtype="bf16",
     causal=True, sinks=False, split_q=False, uniform_q=False, strided_kv=False, page_table=False),
-    Plan(options=False, threads=256, lds_bytes=0, workgroups=256, resident=1, row_groups=4,
-    gangs=False))
+    Plan(options=False, threads=512, lds_bytes=0, workgroups=256, resident=1, row_groups=4,
+    gangs=True))
 KERNELS.add("gfx950/mla_h128_q1_bf16_fp8_d512r64_p1.hip", dict(heads=128, q_dtype="bf16",
     kv_dtype="fp8_e4m3", page_size=1, kv_lora_rank=512, rope_dim=64, max_q_len=1, out_dtype="bf16",
     causal=True, sinks=False, split_q=False, uniform_q=False, strided_kv=False, page_table=False),
-    Plan(options=False, threads=256, lds_bytes=0, workgroups=256, resident=1, row_groups=4,
-    gangs=False))
+    Plan(options=False, threads=512, lds_bytes=0, workgroups=256, resident=1, row_groups=4,
+    gangs=True))
 KERNELS.add("gfx950/mla_h128_q1_fp8_fp8_d512r64_p1.hip", dict(heads=128, q_dtype="fp8_e4m3",
     kv_dtype="fp8_e4m3", page_size=1, kv_lora_rank=512, rope_dim=64, max_q_len=1, out_dtype="bf16",
     causal=True, sinks=False, split_q=False, uniform_q=False, strided_kv=False, page_table=False),
-    Plan(options=False, threads=256, lds_bytes=0, workgroups=256, resident=1, row_groups=4,
-    gangs=False))
+    Plan(options=False, threads=512, lds_bytes=0, workgroups=256, resident=1, row_groups=4,
+    gangs=True))
 KERNELS.add("gfx950/mla_h16_q1_bf16_bf16_d512r64_p1.hip", dict(heads=16, q_dtype="bf16",
     kv_dtype="bf16", page_size=1, kv_lora_rank=512, rope_dim=64, max_q_len=1, out_dtype="bf16",
     causal=True, sinks=False, split_q=False, uniform_q=False, strided_kv=False, page_table=False),
@@ -64,42 +64,42 @@ KERNELS.add("gfx950/mla_h16_q1_fp8_fp8_d512r64_p1.hip", dict(heads=16, q_dtype="
 KERNELS.add("gfx950/mla_h16_q4_bf16_fp8_d512r64_p1.hip", dict(heads=16, q_dtype="bf16",
     kv_dtype="fp8_e4m3", page_size=1, kv_lora_rank=512, rope_dim=64, max_q_len=4, out_dtype="bf16",
     causal=True, sinks=False, split_q=False, uniform_q=False, strided_kv=False, page_table=False),
-    Plan(options=False, threads=256, lds_bytes=0, workgroups=256, resident=1, row_groups=4,
+    Plan(options=False, threads=512, lds_bytes=0, workgroups=256, resident=1, row_groups=4,
     gangs=False))
 KERNELS.add("gfx950/mla_h16_q4_fp8_fp8_d512r64_p1.hip", dict(heads=16, q_dtype="fp8_e4m3",
     kv_dtype="fp8_e4m3", page_size=1, kv_lora_rank=512, rope_dim=64, max_q_len=4, out_dtype="bf16",
     causal=True, sinks=False, split_q=False, uniform_q=False, strided_kv=False, page_table=False),
-    Plan(options=False, threads=256, lds_bytes=0, workgroups=256, resident=1, row_groups=4,
+    Plan(options=False, threads=512, lds_bytes=0, workgroups=256, resident=1, row_groups=4,
     gangs=False))
 KERNELS.add("gfx950/mla_h32_q1_bf16_bf16_d512r64_p1.hip", dict(heads=32, q_dtype="bf16",
     kv_dtype="bf16", page_size=1, kv_lora_rank=512, rope_dim=64, max_q_len=1, out_dtype="bf16",
     causal=True, sinks=False, split_q=False, uniform_q=False, strided_kv=False, page_table=False),
-    Plan(options=False, threads=256, lds_bytes=0, workgroups=256, resident=1, row_groups=2,
+    Plan(options=False, threads=512, lds_bytes=0, workgroups=256, resident=1, row_groups=2,
     gangs=False))
 KERNELS.add("gfx950/mla_h32_q1_bf16_fp8_d512r64_p1.hip", dict(heads=32, q_dtype="bf16",
     kv_dtype="fp8_e4m3", page_size=1, kv_lora_rank=512, rope_dim=64, max_q_len=1, out_dtype="bf16",
     causal=True, sinks=False, split_q=False, uniform_q=False, strided_kv=False, page_table=False),
-    Plan(options=False, threads=256, lds_bytes=0, workgroups=256, resident=1, row_groups=2,
+    Plan(options=False, threads=512, lds_bytes=0, workgroups=256, resident=1, row_groups=2,
     gangs=False))
 KERNELS.add("gfx950/mla_h32_q1_fp8_fp8_d512r64_p1.hip", dict(heads=32, q_dtype="fp8_e4m3",
     kv_dtype="fp8_e4m3", page_size=1, kv_lora_rank=512, rope_dim=64, max_q_len=1, out_dtype="bf16",
     causal=True, sinks=False, split_q=False, uniform_q=False, strided_kv=False, page_table=False),
-    Plan(options=False, threads=256, lds_bytes=0, workgroups=256, resident=1, row_groups=2,
+    Plan(options=False, threads=512, lds_bytes=0, workgroups=256, resident=1, row_groups=2,
     gangs=False))
 KERNELS.add("gfx950/mla_h64_q1_bf16_bf16_d512r64_p1.hip", dict(heads=64, q_dtype="bf16",
     kv_dtype="bf16", page_size=1, kv_lora_rank=512, rope_dim=64, max_q_len=1, out_dtype="bf16",
     causal=True, sinks=False, split_q=False, uniform_q=False, strided_kv=False, page_table=False),
-    Plan(options=False, threads=256, lds_bytes=0, workgroups=256, resident=1, row_groups=4,
+    Plan(options=False, threads=512, lds_bytes=0, workgroups=256, resident=1, row_groups=4,
     gangs=False))
 KERNELS.add("gfx950/mla_h64_q1_bf16_fp8_d512r64_p1.hip", dict(heads=64, q_dtype="bf16",
     kv_dtype="fp8_e4m3", page_size=1, kv_lora_rank=512, rope_dim=64, max_q_len=1, out_dtype="bf16",
     causal=True, sinks=False, split_q=False, uniform_q=False, strided_kv=False, page_table=False),
-    Plan(options=False, threads=256, lds_bytes=0, workgroups=256, resident=1, row_groups=4,
+    Plan(options=False, threads=512, lds_bytes=0, workgroups=256, resident=1, row_groups=4,
     gangs=False))
 KERNELS.add("gfx950/mla_h64_q1_fp8_fp8_d512r64_p1.hip", dict(heads=64, q_dtype="fp8_e4m3",
     kv_dtype="fp8_e4m3", page_size=1, kv_lora_rank=512, rope_dim=64, max_q_len=1, out_dtype="bf16",
     causal=True, sinks=False, split_q=False, uniform_q=False, strided_kv=False, page_table=False),
-    Plan(options=False, threads=256, lds_bytes=0, workgroups=256, resident=1, row_groups=4,
+    Plan(options=False, threads=512, lds_bytes=0, workgroups=256, resident=1, row_groups=4,
     gangs=False))
 KERNELS.add("gfx950/mla_h8_q1_bf16_bf16_d512r64_p1.hip", dict(heads=8, q_dtype="bf16",
     kv_dtype="bf16", page_size=1, kv_lora_rank=512, rope_dim=64, max_q_len=1, out_dtype="bf16",

@@ -39,12 +39,16 @@ struct Problem {
 };
 
 struct Tiling {
-  int row_groups;     // That share a pass over the cache.
+  int row_groups;     // That share a sweep over the cache.
   int waves;          // Without sm_90's producer waves, which `threads` does include.
   int stages;         // KV tiles in LDS.
   int least_tiles;    // In a workgroup's share.
   int waves_per_row;  // The waves that divide a row's output channels between them.
   int threads, lds_bytes;
+  int tile_tokens = kTileTokens;
+  bool gangs = false;          // Whether the sweeps over a request run side by side.
+  bool half_partials = false;  // Or else they are fp32.
+  bool wide = false;           // Whether a wave's accumulators span all row groups.
 };
 
 // Both of these, and what follows from them. It is the S of all templates, here and in attention/.
@@ -61,22 +65,35 @@ struct Shape : ScheduleDefaults {
   static constexpr bool kSplitQ = kProblem.split_q, kUniformQ = kProblem.uniform_q;
   static constexpr bool kStridedKv = kProblem.strided_kv, kPageTable = kProblem.page_table;
 
-  static constexpr int kRowGroups = kTiling.row_groups, kPassRows = kRowGroups * kGroupRows;
+  static constexpr int kRowGroups = kTiling.row_groups, kSweepRows = kRowGroups * kGroupRows;
   static constexpr int kWaves = kTiling.waves, kWavesPerRow = kTiling.waves_per_row;
   static constexpr int kStages = kTiling.stages, kLeastTiles = kTiling.least_tiles;
   static constexpr int kThreads = kTiling.threads, kLdsBytes = kTiling.lds_bytes;
-  static constexpr int kTileTokens = mla::kTileTokens, kCounterStride = mla::kCounterStride;
-  static constexpr int kPartialBytes = kPassRows * (kValueDim * sizeof(float) + kRowStatsBytes);
+  static constexpr int kTileTokens = kTiling.tile_tokens, kCounterStride = mla::kCounterStride;
+  static constexpr bool kGangs = kTiling.gangs, kHalfPartials = kTiling.half_partials;
+  static constexpr int kSweepCost = kTiling.wide ? 3 : 0;
+  static constexpr bool kAlignsShares = kTiling.wide;
+  static constexpr int kPartialBytes =
+      kSweepRows * (kHalfPartials ? 2 * kValueDim + 2 * kRowStatsBytes * kWavesPerRow
+                                  : 4 * kValueDim + kRowStatsBytes);
 
   // With more waves than the rows need, they *specialise*: each computes QK, or PV, or only loads.
-  static constexpr bool kSpecialised = kWaves > kRowGroups* kWavesPerRow;
+  static constexpr bool kSpecialised = kTiling.wide || kWaves > kRowGroups* kWavesPerRow;
   static constexpr bool kComputesQk = true, kComputesPv = true;  // Unless a role overrides them.
   static constexpr int kWaveChannels = kValueDim / kWavesPerRow;
-  static constexpr int kLaneRows = ceil_div(kPassRows * kWavesPerRow * 4, kWaves* kWaveLanes);
+  static constexpr int kLaneRows =
+      kTiling.wide ? kRowGroups : ceil_div(kSweepRows * kWavesPerRow * 4, kWaves* kWaveLanes);
 
   static WS_DEVICE u32 row_group() { return wave_index() / kWavesPerRow % kRowGroups; }
   static WS_DEVICE u32 wave_in_row() { return wave_index() % kWavesPerRow; }
-  static WS_DEVICE int pass_row(int own) { return row_group() * kGroupRows + lane_row() + 8 * own; }
+  static WS_DEVICE int sweep_row(int own) {
+    if constexpr (kTiling.wide) {
+      u32 row = lane_row();
+      pin(row);  // Or all that the epilogue derives from it stays in registers during the loop.
+      return own * kGroupRows + row;
+    }
+    return row_group() * kGroupRows + lane_row() + 8 * own;
+  }
 };
 
 struct Queries {
@@ -96,6 +113,27 @@ struct KvCache {
   u32 scale_pitch;
   u32 pages;
   i64 page_pitch, slot_pitch, scale_page_pitch;  // With strided_kv, in bytes.
+};
+
+// What the host has launched, and the memory through which the workgroups merge.
+struct Grid {
+  u32 sizes;  // The workgroups, and with kGangs the size of a gang in the high half.
+  void* partials;
+  u32* counters;
+
+  template <class S>
+  WS_DEVICE u32 workgroups() const {
+    return S::kGangs ? sizes & 0xFFFF : sizes;
+  }
+
+  template <class S>
+  WS_DEVICE Place place() const {
+    return S::kGangs ? find_place<16>(workgroups<S>(), sizes >> 16) : find_place(sizes);
+  }
+
+  WS_DEVICE Workspace workspace(const Place& place) const {
+    return {partials, counters, place.seat()};
+  }
 };
 
 // The factors of PV and of QK. The second also takes the scores to base 2.

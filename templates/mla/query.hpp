@@ -1,4 +1,4 @@
-// Fetches a pass's queries, sixteen lanes to a row.
+// Fetches a sweep's queries, sixteen lanes to a row.
 #pragma once
 
 #include "problem.hpp"
@@ -23,21 +23,26 @@ struct QueryRuns {
   }
   static WS_DEVICE bool holds(int run) { return channel(run) < S::kKeyDim; }
 
-  static WS_DEVICE const u8* find(const Queries& queries, const Segment<S>& segment, int pass_row) {
-    const u32 row = segment.request_row(pass_row);
+  static WS_DEVICE const u8* find(const Queries& queries, const Segment<S>& segment,
+                                  int sweep_row) {
+    const u32 row = segment.request_row(sweep_row);
     const i64 token = segment.request.first_query + row / S::kHeads;
     return queries.data + token * queries.token_pitch + row % S::kHeads * queries.head_pitch;
   }
 
-  WS_DEVICE void fetch(const Queries& queries, const Segment<S>& segment, int pass_row) {
-    const u8* data = find(queries, segment, pass_row) + (holds(0) ? channel(0) * kBytes : 0);
+  // With kAsCodes, FP8 queries stay as they are, in the first half of each run.
+  template <bool kAsCodes = false>
+  WS_DEVICE void fetch(const Queries& queries, const Segment<S>& segment, int sweep_row) {
+    const u8* data = find(queries, segment, sweep_row) + (holds(0) ? channel(0) * kBytes : 0);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       // Past the row's end a lane repeats its first run, which leaves the row's maximum as it is.
       const u8* own = data + (holds(run) ? run * kRowLanes * kRunChannels * kBytes : 0);
-      if constexpr (S::kSplitQ) own = find_split(queries, segment, pass_row, holds(run) ? run : 0);
+      if constexpr (S::kSplitQ) own = find_split(queries, segment, sweep_row, holds(run) ? run : 0);
       if constexpr (kBytes == 2) {
         runs[run] = load<u32x4>(own);
+      } else if constexpr (kAsCodes) {
+        runs[run] = join(load<u32x2>(own), u32x2{});
       } else {
         const u32x2 codes = load<u32x2>(own);
         runs[run] = join(Floats::pack(unpack_fp8(codes.x)), Floats::pack(unpack_fp8(codes.y)));
@@ -47,8 +52,8 @@ struct QueryRuns {
 
   // A run of a query that comes in two tensors. A lane with no run at all gets the row's first.
   static WS_DEVICE const u8* find_split(const Queries& queries, const Segment<S>& segment,
-                                        int pass_row, int run) {
-    const u32 row = segment.request_row(pass_row), first = holds(run) ? channel(run) : 0;
+                                        int sweep_row, int run) {
+    const u32 row = segment.request_row(sweep_row), first = holds(run) ? channel(run) : 0;
     const i64 token = segment.request.first_query + row / S::kHeads, head = row % S::kHeads;
     const u8* latent = queries.data + token * queries.token_pitch + head * queries.head_pitch;
     const u8* rope =

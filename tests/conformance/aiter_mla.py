@@ -21,6 +21,12 @@ def mla_decode(q, kv, kv_indptr, kv_indices, *, splits, **options):
     out, partials, lse, record = first_stage(q, kv, kv_indptr, kv_indices, splits=splits, **options)
     if splits == 1:
         return out, record
+    if options.get("name", "").endswith("_ps"):  # these keep a split's queries together
+        batch, heads = len(kv_indptr) - 1, q.shape[1]
+        partials, lse = (
+            x.view(batch, splits, len(q) // batch, heads, -1).transpose(1, 2).flatten(0, 1)
+            for x in (partials, lse)
+        )
     idle = lse.isnan()  # a split that gets no tile of its sequence leaves the poison
     weights = lse.masked_fill(idle, -torch.inf).softmax(dim=1)
     return (weights * partials.masked_fill(idle, 0)).sum(dim=1), record
@@ -69,11 +75,6 @@ def first_stage(
         *(requests * queries, schedule, out, q_scale, kv_scale, field_splits),
     ]
     record = aiter_binaries.launch("mla", name, grid, fields, **options)
-    if persistent:  # these keep a split's queries together
-        partials, lse = (
-            x.view(batch, splits, queries, heads, -1).transpose(1, 2).flatten(0, 1)
-            for x in (partials, lse)
-        )
     return out, partials, lse, record
 
 

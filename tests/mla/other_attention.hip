@@ -8,12 +8,12 @@ namespace ws::attention {
 struct S : ScheduleDefaults {
   static constexpr bool kCausal = true, kUniformQ = false, kPageTable = false;
   static constexpr auto kOutDtype = dtypes::Dtype::bf16;
-  static constexpr int kHeads = 3, kPageSize = 5, kTileTokens = 8, kPassRows = 16, kLeastTiles = 1;
+  static constexpr int kHeads = 3, kPageSize = 5, kTileTokens = 8, kSweepRows = 16, kLeastTiles = 1;
   static constexpr int kValueDim = 64, kWaves = 4, kWaveChannels = 16;
-  static constexpr int kPartialBytes = kPassRows * (4 * kValueDim + 8), kCounterStride = 1;
+  static constexpr int kPartialBytes = kSweepRows * (4 * kValueDim + 8), kCounterStride = 1;
   static constexpr bool kComputesQk = true, kComputesPv = true;
 
-  static WS_DEVICE int pass_row(int) { return lane_row(); }
+  static WS_DEVICE int sweep_row(int) { return lane_row(); }
   static WS_DEVICE u32 wave_in_row() { return wave_index(); }
 };
 
@@ -36,9 +36,10 @@ attend(const int* qo_indptr, const int* kv_indptr, const int* last_page_lens, in
        int tokens, int max_q_len, int pages, const float* q, const float* k, const f32x4* v,
        bf16* out, float* lse, void* partials, u32* counters, u32 workgroups) {
   const Batch batch{qo_indptr, kv_indptr, last_page_lens, requests, tokens, max_q_len, pages};
-  const Workspace workspace{partials, counters, workgroups};
+  const Place place = find_place(workgroups);
+  const Workspace workspace{partials, counters, place.rank};
   Storage& storage = shared_memory<Storage>();
-  Schedule<S> schedule(batch, workgroups, workspace.rank, storage.schedule, [] {});
+  Schedule<S> schedule(batch, place, storage.schedule, [] {});
   u32 splits = 0;
   for (bool more = !schedule.done(); more; more = schedule.advance()) {
     const Segment<S>& segment = schedule.segment();
@@ -52,7 +53,7 @@ attend(const int* qo_indptr, const int* kv_indptr, const int* last_page_lens, in
       acc.pv += p * v[16 * slot + 4 * wave_index() + lane_quarter()], acc.sum += p;
     }
     const auto row = normalise<S>(acc, {kSumExponent, acc.sum}, segment.request.poison, 1);
-    if (segment.is_whole_pass()) {
+    if (segment.is_whole_sweep()) {
       write_row<Accumulators>({out, lse}, segment, 0, row);
     } else {
       store_partial<Accumulators>(workspace, segment, 0, row);

@@ -49,10 +49,10 @@ def test_the_fast_path_runs_and_requests_each_byte_once(generate_package, spec, 
         assert first.bytes_read_by_argument[KV_SCALE] == sum(lengths) * 18
 
 
-@pytest.mark.parametrize("heads, passes", [(32, 1), (64, 1), (128, 2)])
-def test_up_to_64_rows_share_a_pass(heads, passes):
+@pytest.mark.parametrize("heads, sweeps", [(32, 1), (64, 1), (128, 2)])
+def test_up_to_64_rows_share_a_sweep(heads, sweeps):
     *_, (first,) = assert_accurate(generated, make_inputs(variant(heads=heads), [200]))
-    assert first.bytes_read_by_argument[KV] == passes * 200 * 576
+    assert first.bytes_read_by_argument[KV] == sweeps * 200 * 576
 
 
 @pytest.mark.parametrize("spec", UNUSUAL, ids=name)

@@ -10,7 +10,7 @@ from benchmarks.aiter_mlas import schedule
 
 @pytest.mark.parametrize(("batch", "kv_len"), [(1, 21), (5, 8192), (128, 23333), (700, 100)])
 def test_the_schedule_covers_every_token_once(batch, kv_len):
-    pieces = list(itertools.chain(*schedule(batch, kv_len)))
+    pieces = list(itertools.chain(*schedule([kv_len] * batch)))
     slots = torch.cat([torch.arange(start, stop) for *_, start, stop in pieces])
     assert slots.equal(torch.arange(batch * kv_len))
     for request, split, start, stop in pieces:
@@ -20,5 +20,5 @@ def test_the_schedule_covers_every_token_once(batch, kv_len):
 
 def test_a_share_includes_the_charge_for_starting():
     # 512 blocks and a charge of 16, over 32 shares, are 17 blocks each.
-    lengths = [stop - start for *_, start, stop in itertools.chain(*schedule(1, 8192))]
+    lengths = [stop - start for *_, start, stop in itertools.chain(*schedule([8192]))]
     assert lengths == [272] * 30 + [32]

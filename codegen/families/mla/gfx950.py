@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from ...arithmetic import ceil_div, round_up
 from ...family import Objection
 from ...planning import Footprint
-from .spec import MlaSpec
+from ...targets import Target
+from .spec import MlaHints, MlaSpec
 from .tiling import GROUP_ROWS, TILE_TOKENS, Tiling
 
 _PIECE_BYTES = 64
@@ -13,6 +14,12 @@ _PIECE_BYTES = 64
 
 class Gfx950Tiling(Tiling):
     MOST_STAGES = 4  # Two tiles in use and two in flight are all that helps.
+
+    @classmethod
+    def candidates(cls, spec: MlaSpec, target: Target, hints: MlaHints) -> Iterator[Tiling]:
+        if tiling := WideTiling.propose(spec, target, hints):
+            yield tiling
+        yield from super().candidates(spec, target, hints)
 
     @staticmethod
     def wave_counts(spec: MlaSpec, row_groups: int) -> Sequence[int]:
@@ -24,6 +31,16 @@ class Gfx950Tiling(Tiling):
     @property
     def waves_per_row(self) -> int:
         return min(self.waves // self.row_groups, 4)
+
+    @property
+    def gangs(self) -> bool:
+        return self.spec.heads * self.spec.max_q_len > self.row_groups * GROUP_ROWS
+
+    @property
+    def half_partials(self) -> bool:
+        """They would round as coarsely as a float16 output does."""
+        in_pairs = self.spec.kv_lora_rank % (32 * self.waves_per_row) == 0
+        return in_pairs and self.spec.out_dtype == "bf16"
 
     @property
     def footprint(self) -> Footprint:
@@ -65,3 +82,53 @@ class Gfx950Tiling(Tiling):
             yield Objection("waves", "for one row group, more than 4 need at least 3 stages; use 4")
         else:
             yield from super().objections()
+
+
+class WideTiling(Gfx950Tiling):
+    """For more than 16 rows over an FP8 or bf16 cache. `mla/gfx950/wide/` has the terms."""
+
+    @classmethod
+    def propose(cls, spec: MlaSpec, target: Target, hints: MlaHints) -> Tiling | None:
+        """The only tiling of its kind, if the shape suits it and the hints agree."""
+        needed = ceil_div(spec.heads * spec.max_q_len, GROUP_ROWS)
+        groups = hints.row_groups or (4 if needed > 2 else needed)
+        suits = groups > 1 and spec.kv_dtype in ("fp8_e4m3", "bf16") and spec.q_dtype != "fp16"
+        suits &= spec.kv_lora_rank % 128 == 0 and spec.rope_dim % _PIECE_BYTES == 0
+        suits &= spec.kv_lora_rank <= 512 and spec.width <= 576
+        agrees = hints.waves in (None, 8) and hints.stages in (None, cls.MOST_STAGES)
+        return cls(spec, target, groups, 8, cls.MOST_STAGES) if suits and agrees else None
+
+    @property
+    def waves_per_row(self) -> int:
+        return 4
+
+    @property
+    def is_specialised(self) -> bool:
+        return True
+
+    @property
+    def tile_tokens(self) -> int:
+        return TILE_TOKENS * self.spec.width // self.spec.token_bytes
+
+    @property
+    def main_loop(self) -> str:
+        return "wide/bf16.hpp" if self.spec.kv_dtype == "bf16" else "wide/fp8.hpp"
+
+    @property
+    def extras(self) -> dict[str, int]:
+        return super().extras | {"wide": True}
+
+    @property
+    def footprint(self) -> Footprint:
+        spec, rows = self.spec, self.row_groups * GROUP_ROWS
+        if spec.kv_dtype == "bf16":
+            handoff, query_bytes, query = 2 * self.tile_tokens + 20, 2 * spec.width, spec.width // 8
+        else:
+            terms = 2 if spec.q_dtype == "bf16" else 1
+            handoff, query_bytes = 2 * self.tile_tokens + 40, terms * spec.width + 4
+            query = terms * spec.width // 8
+        # The members of `MainLoopStorage`. The queries pass through the last two stages.
+        tile = self.tile_tokens * spec.token_bytes
+        stages = 2 * tile + max(2 * tile, rows * query_bytes)
+        lds_bytes = rows * handoff + self.stages * 512 + stages + self.attention_bytes
+        return Footprint(lds_bytes, max(query, rows * spec.kv_lora_rank // 256) + 110)

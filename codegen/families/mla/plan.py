@@ -51,7 +51,7 @@ class MlaPlan:
             workgroups=self.workgroups,
             resident=ceil_div(self.workgroups, target.compute_units),
             row_groups=self.row_groups,
-            gangs=bool(self.tiling.WIDE),
+            gangs=self.tiling.gangs,
         )
 
 

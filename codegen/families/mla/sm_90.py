@@ -74,6 +74,10 @@ class WideTiling(Tiling):
         return 2
 
     @property
+    def gangs(self) -> bool:
+        return True
+
+    @property
     def is_specialised(self) -> bool:
         return False
 

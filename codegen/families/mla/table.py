@@ -10,4 +10,4 @@ class Plan(NamedTuple):
     workgroups: int  # The most; fewer are launched when the cache is too small to feed them.
     resident: int  # On each compute unit. They wait for each other, so all should run at once.
     row_groups: int
-    gangs: bool  # Whether the passes over a request run side by side, along the grid's y.
+    gangs: bool  # Whether the sweeps over a request run side by side.

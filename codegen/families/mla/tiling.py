@@ -29,7 +29,7 @@ class Tiling(ABC):
 
     @classmethod
     def candidates(cls, spec: MlaSpec, target: Target, hints: MlaHints) -> Iterator["Tiling"]:
-        """Those that agree with the hints: the fewest passes first, then the most stages."""
+        """Those that agree with the hints: the fewest sweeps first, then the most stages."""
         needed = ceil_div(spec.heads * spec.max_q_len, GROUP_ROWS)
         for groups in hinted(hints.row_groups, [n for n in (4, 2, 1) if n < 2 * needed]):
             for waves in hinted(hints.waves, cls.wave_counts(spec, groups)):
@@ -52,6 +52,29 @@ class Tiling(ABC):
     @property
     def is_specialised(self) -> bool:
         return self.waves > self.row_groups * self.waves_per_row
+
+    @property
+    def gangs(self) -> bool:
+        """Whether the sweeps over a request run side by side."""
+        return False
+
+    @property
+    def half_partials(self) -> bool:
+        return False
+
+    @property
+    def tile_tokens(self) -> int:
+        return TILE_TOKENS
+
+    @property
+    def main_loop(self) -> str:
+        return "main_loop.hpp"
+
+    @property
+    def extras(self) -> dict[str, int]:
+        """The members of the C++ `Tiling` that differ from their defaults."""
+        defaults = {"tile_tokens": TILE_TOKENS, "gangs": False, "half_partials": False}
+        return {key: getattr(self, key) for key in defaults if getattr(self, key) != defaults[key]}
 
     @property
     def threads(self) -> int:

@@ -9,26 +9,26 @@ namespace ws::mla::mla_h16_q1_bf16_mxfp4_d512r64_p1 {
 constexpr Problem kProblem{.heads = 16, .q_dtype = Dtype::bf16, .kv_dtype = Dtype::mxfp4,
     .page_size = 1, .kv_lora_rank = 512, .rope_dim = 64};
 constexpr Tiling kTiling{.row_groups = 1, .waves = 12, .stages = 4, .least_tiles = 1,
-    .waves_per_row = 4, .threads = 768, .lds_bytes = 113968};
+    .waves_per_row = 4, .threads = 768, .lds_bytes = 113968,
+    .half_partials = true};
 WS_KERNEL(kTiling.threads) mla_h16_q1_bf16_mxfp4_d512r64_p1_contiguous(
     const int* qo_indptr, const int* kv_indptr, const int* last_page_lens, int requests, int tokens,
-    int max_q_len, int listed_pages, int workgroups, float sm_scale, const u8* q, i64 token_pitch,
+    int max_q_len, int listed_pages, u32 workgroups, float sm_scale, const u8* q, i64 token_pitch,
     i64 head_pitch, const float* q_scale, const u8* kv, const int* kv_indices, const void* kv_scale,
     u32 scale_pitch, u32 kv_pages, u16* out, float* lse, void* partials, u32* counters) {
   decode<kProblem, kTiling, kContiguous>(Queries{q, token_pitch, head_pitch, q_scale, sm_scale},
       KvCache{kv, kv_indices, kv_scale, scale_pitch, kv_pages},
       Batch{qo_indptr, kv_indptr, last_page_lens, requests, tokens, max_q_len, listed_pages},
-      Outputs{out, lse}, Workspace{partials, counters, u32(workgroups)});
+      Outputs{out, lse}, Grid{workgroups, partials, counters});
 }
-
 WS_KERNEL(kTiling.threads) mla_h16_q1_bf16_mxfp4_d512r64_p1_paged(
     const int* qo_indptr, const int* kv_indptr, const int* last_page_lens, int requests, int tokens,
-    int max_q_len, int listed_pages, int workgroups, float sm_scale, const u8* q, i64 token_pitch,
+    int max_q_len, int listed_pages, u32 workgroups, float sm_scale, const u8* q, i64 token_pitch,
     i64 head_pitch, const float* q_scale, const u8* kv, const int* kv_indices, const void* kv_scale,
     u32 scale_pitch, u32 kv_pages, u16* out, float* lse, void* partials, u32* counters) {
   decode<kProblem, kTiling, kPaged>(Queries{q, token_pitch, head_pitch, q_scale, sm_scale},
       KvCache{kv, kv_indices, kv_scale, scale_pitch, kv_pages},
       Batch{qo_indptr, kv_indptr, last_page_lens, requests, tokens, max_q_len, listed_pages},
-      Outputs{out, lse}, Workspace{partials, counters, u32(workgroups)});
+      Outputs{out, lse}, Grid{workgroups, partials, counters});
 }
 }  // namespace ws::mla::mla_h16_q1_bf16_mxfp4_d512r64_p1

@@ -4,32 +4,32 @@
 // Spec: mla/kimi_k2.toml
 #include "../../targets/gfx950.hpp"
 #include "../decode.hpp"  // A workgroup's life: schedule, main loop, epilogue and split-KV merge.
-#include "main_loop.hpp"  // QK, softmax and PV over a run of KV tiles.
+#include "wide/fp8.hpp"  // QK, softmax and PV over a run of KV tiles.
 
 namespace ws::mla::mla_h64_q1_bf16_fp8_d512r64_p1 {
 constexpr Problem kProblem{.heads = 64, .q_dtype = Dtype::bf16, .kv_dtype = Dtype::fp8_e4m3,
     .page_size = 1, .kv_lora_rank = 512, .rope_dim = 64};
-constexpr Tiling kTiling{.row_groups = 4, .waves = 4, .stages = 4, .least_tiles = 1,
-    .waves_per_row = 1, .threads = 256, .lds_bytes = 160048};
+constexpr Tiling kTiling{.row_groups = 4, .waves = 8, .stages = 4, .least_tiles = 1,
+    .waves_per_row = 4, .threads = 512, .lds_bytes = 160816,
+    .half_partials = true, .wide = true};
 WS_KERNEL(kTiling.threads) mla_h64_q1_bf16_fp8_d512r64_p1_contiguous(
     const int* qo_indptr, const int* kv_indptr, const int* last_page_lens, int requests, int tokens,
-    int max_q_len, int listed_pages, int workgroups, float sm_scale, const u8* q, i64 token_pitch,
+    int max_q_len, int listed_pages, u32 workgroups, float sm_scale, const u8* q, i64 token_pitch,
     i64 head_pitch, const float* q_scale, const u8* kv, const int* kv_indices, const void* kv_scale,
     u32 scale_pitch, u32 kv_pages, u16* out, float* lse, void* partials, u32* counters) {
   decode<kProblem, kTiling, kContiguous>(Queries{q, token_pitch, head_pitch, q_scale, sm_scale},
       KvCache{kv, kv_indices, kv_scale, scale_pitch, kv_pages},
       Batch{qo_indptr, kv_indptr, last_page_lens, requests, tokens, max_q_len, listed_pages},
-      Outputs{out, lse}, Workspace{partials, counters, u32(workgroups)});
+      Outputs{out, lse}, Grid{workgroups, partials, counters});
 }
-
 WS_KERNEL(kTiling.threads) mla_h64_q1_bf16_fp8_d512r64_p1_paged(
     const int* qo_indptr, const int* kv_indptr, const int* last_page_lens, int requests, int tokens,
-    int max_q_len, int listed_pages, int workgroups, float sm_scale, const u8* q, i64 token_pitch,
+    int max_q_len, int listed_pages, u32 workgroups, float sm_scale, const u8* q, i64 token_pitch,
     i64 head_pitch, const float* q_scale, const u8* kv, const int* kv_indices, const void* kv_scale,
     u32 scale_pitch, u32 kv_pages, u16* out, float* lse, void* partials, u32* counters) {
   decode<kProblem, kTiling, kPaged>(Queries{q, token_pitch, head_pitch, q_scale, sm_scale},
       KvCache{kv, kv_indices, kv_scale, scale_pitch, kv_pages},
       Batch{qo_indptr, kv_indptr, last_page_lens, requests, tokens, max_q_len, listed_pages},
-      Outputs{out, lse}, Workspace{partials, counters, u32(workgroups)});
+      Outputs{out, lse}, Grid{workgroups, partials, counters});
 }
 }  // namespace ws::mla::mla_h64_q1_bf16_fp8_d512r64_p1

@@ -12,23 +12,22 @@ constexpr Tiling kTiling{.row_groups = 1, .waves = 8, .stages = 2, .least_tiles 
     .waves_per_row = 8, .threads = 384, .lds_bytes = 95120};
 WS_KERNEL(kTiling.threads) mla_h8_q1_fp8_fp8_d512r64_p1_contiguous(
     const int* qo_indptr, const int* kv_indptr, const int* last_page_lens, int requests, int tokens,
-    int max_q_len, int listed_pages, int workgroups, float sm_scale, const u8* q, i64 token_pitch,
+    int max_q_len, int listed_pages, u32 workgroups, float sm_scale, const u8* q, i64 token_pitch,
     i64 head_pitch, const float* q_scale, const u8* kv, const int* kv_indices, const void* kv_scale,
     u32 scale_pitch, u32 kv_pages, u16* out, float* lse, void* partials, u32* counters) {
   decode<kProblem, kTiling, kContiguous>(Queries{q, token_pitch, head_pitch, q_scale, sm_scale},
       KvCache{kv, kv_indices, kv_scale, scale_pitch, kv_pages},
       Batch{qo_indptr, kv_indptr, last_page_lens, requests, tokens, max_q_len, listed_pages},
-      Outputs{out, lse}, Workspace{partials, counters, u32(workgroups)});
+      Outputs{out, lse}, Grid{workgroups, partials, counters});
 }
-
 WS_KERNEL(kTiling.threads) mla_h8_q1_fp8_fp8_d512r64_p1_paged(
     const int* qo_indptr, const int* kv_indptr, const int* last_page_lens, int requests, int tokens,
-    int max_q_len, int listed_pages, int workgroups, float sm_scale, const u8* q, i64 token_pitch,
+    int max_q_len, int listed_pages, u32 workgroups, float sm_scale, const u8* q, i64 token_pitch,
     i64 head_pitch, const float* q_scale, const u8* kv, const int* kv_indices, const void* kv_scale,
     u32 scale_pitch, u32 kv_pages, u16* out, float* lse, void* partials, u32* counters) {
   decode<kProblem, kTiling, kPaged>(Queries{q, token_pitch, head_pitch, q_scale, sm_scale},
       KvCache{kv, kv_indices, kv_scale, scale_pitch, kv_pages},
       Batch{qo_indptr, kv_indptr, last_page_lens, requests, tokens, max_q_len, listed_pages},
-      Outputs{out, lse}, Workspace{partials, counters, u32(workgroups)});
+      Outputs{out, lse}, Grid{workgroups, partials, counters});
 }
 }  // namespace ws::mla::mla_h8_q1_fp8_fp8_d512r64_p1

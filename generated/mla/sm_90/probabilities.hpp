@@ -12,9 +12,9 @@ namespace ws::mla {
 // What the softmax hands to PV, in LDS.
 template <class S>
 struct alignas(16) Handoff {
-  u16 probabilities[S::kPassRows][kPaddedColumns];
-  float factors[S::kPassRows];   // That rescale the accumulators.
-  RowStats stats[S::kPassRows];  // After the last tile.
+  u16 probabilities[S::kSweepRows][kPaddedColumns];
+  float factors[S::kSweepRows];   // That rescale the accumulators.
+  RowStats stats[S::kSweepRows];  // After the last tile.
 };
 
 using Softmax = OnlineSoftmax<kRowLanes, kTileTokens, kOctetTokens>;
@@ -23,7 +23,7 @@ using Softmax = OnlineSoftmax<kRowLanes, kTileTokens, kOctetTokens>;
 template <class S>
 class SoftmaxRow {
  public:
-  static constexpr int kRows = S::kPassRows * kRowLanes / kConsumerThreads<S>;
+  static constexpr int kRows = S::kSweepRows * kRowLanes / kConsumerThreads<S>;
 
   static WS_DEVICE u32 row(int n) { return (n * kConsumerThreads<S> + thread_index()) / kRowLanes; }
 

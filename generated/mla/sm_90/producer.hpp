@@ -18,8 +18,8 @@ struct Producer {
   static constexpr int kLaneScales = ceil_div(S::kTokenScales, 2);
   // On a full mbarrier: each lane arrives for its copies, and again if it has stored scales.
   static constexpr u32 kArrivals = kWaves * kWaveLanes * (kLaneScales > 0 ? 2 : 1);
-  // Further passes may find a tile in L2.
-  static constexpr Cache kCache = S::kHeads > S::kPassRows ? Cache::kKeep : Cache::kReadOnce;
+  // Further sweeps may find a tile in L2.
+  static constexpr Cache kCache = S::kHeads > S::kSweepRows ? Cache::kKeep : Cache::kReadOnce;
 
   const KvCache& cache;
   const Segment<S>& segment;

@@ -16,15 +16,15 @@ template <class S>
 constexpr int kConsumerThreads = S::kWaves * kWaveLanes;
 
 template <class S>
-using SliceScores = float[kSlices][S::kPassRows][kPaddedColumns];
+using SliceScores = float[kSlices][S::kSweepRows][kPaddedColumns];
 
-// A pass's queries, permuted to match the keys. A lane widens one word of a chunk of keys into
+// A sweep's queries, permuted to match the keys. A lane widens one word of a chunk of keys into
 // kPairs pairs; the channels for every lane's pair p are the p-th 16 bytes of that chunk here.
 template <class S>
 struct alignas(16) QueryStorage {
   using F = Format<S::kKvDtype>;
 
-  u32 rows[S::kPassRows][S::kKeyDim / 2 + 4];  // The padding spreads the rows over the banks.
+  u32 rows[S::kSweepRows][S::kKeyDim / 2 + 4];  // The padding spreads the rows over the banks.
 
   // Returns what the row was divided by.
   WS_DEVICE float write(u32 row, const QueryRuns<S>& own) {
@@ -108,7 +108,7 @@ class Scorer {
 #pragma unroll
       for (int row = 0; row < S::kLaneRows; ++row) {
         const f32x4 own = acc[token][row / 2];
-        store(&storage_.slices[slice()][S::pass_row(row)][column],
+        store(&storage_.slices[slice()][S::sweep_row(row)][column],
               row % 2 ? f32x2{own.z, own.w} : f32x2{own.x, own.y});
       }
     }

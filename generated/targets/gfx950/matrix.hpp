@@ -31,6 +31,14 @@ WS_DEVICE f32x4 mfma_f32_16x16x32_f16(u32x4 a, u32x4 b, f32x4 c) {
                                                 0);
 }
 
+// With i = lane % 32 and g = lane / 32, a lane holds part of row i of A and of column i of B, where
+// element j has k = 8g + j. Element r of C and D is row 8 (r / 4) + 4g + r % 4 of column i.
+WS_DEVICE f32x16 mfma_f32_32x32x16_bf16(u32x4 a, u32x4 b, f32x16 c) {
+  using Operand = Vector<__bf16, 8>;
+  return __builtin_amdgcn_mfma_f32_32x32x16_bf16(bit_cast<Operand>(a), bit_cast<Operand>(b), c, 0,
+                                                 0, 0);
+}
+
 // Call this after each MFMA of a chain on one accumulator; the wave would stall there anyway. clang
 // may move the accumulator to partly overlapping registers between MFMAs, and the ISA does not say
 // that an overlap with the MFMA before last is safe. The s_nop puts that one out of range. kPasses
@@ -92,6 +100,16 @@ WS_DEVICE f32x4 mfma_scale_f32_16x16x128_f8f6f4(A a, u32 scale_a, B b, u32 scale
 WS_DEVICE f32x4 mfma_f32_16x16x128_fp8(u32x8 a, u32x8 b, f32x4 c) {
   return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(mfma::registers(a), mfma::registers(b), c,
                                                           0, 0, 0, 0, 0, 0);
+}
+
+// With i = lane % 32 and g = lane / 32, a lane holds part of row i of A and of column i of B, where
+// element j has k = 32 (j / 16) + 16g + j % 16. Its scales are for k = 32g to 32g + 31. Element r
+// of C and D is row 8 (r / 4) + 4g + r % 4 of column i. Both operands are FP8.
+WS_DEVICE f32x16 mfma_scale_f32_32x32x64_f8f6f4(u32x8 a, u32 scale_a, u32x8 b, u32 scale_b,
+                                                f32x16 c) {
+  return __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(mfma::registers(a), mfma::registers(b), c,
+                                                         0, 0, 0, mfma::scale<0>(scale_a), 0,
+                                                         mfma::scale<0>(scale_b));
 }
 
 // Takes the accumulators of two MFMAs, packed to bf16, that cover 32 consecutive rows of D. Swaps

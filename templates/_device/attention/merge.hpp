@@ -1,80 +1,39 @@
 // The split-KV merge, in fp32, in the same launch as the main loop.
 //
-// A workgroup that has only part of a pass stores a partial and goes on. At the end of its share it
-// waits for the pass's other workgroups, and each merges an equal piece of all the partials. The
-// bits do not depend on who merges what.
+// A workgroup that has only part of a sweep stores a partial and goes on. At the end of its share
+// it waits for the sweep's other workgroups, and each merges an equal piece of all the partials.
+// The bits do not depend on who merges what.
 //
-// Beyond what output.hpp needs, the shape S gives kPartialBytes and kCounterStride, by which the
-// host has sized the workspace, and kComputesQk, which must hold in waves 0 and 1.
+// kComputesQk must hold in waves 0 and 1.
 #pragma once
 
-#include "../grid.hpp"
-#include "output.hpp"
+#include "partials.hpp"
 #include "split_barrier.hpp"
 
 namespace ws::attention {
 
-struct Workspace {
-  void* partials;  // Two for each workgroup.
-  u32* counters;   // kCounterStride words for each workgroup; zero between launches.
-  u32 workgroups;
-  u32 rank = xcd_swizzled_in_runs<8>(workgroups);  // So neighbours find partials in their own L2.
-};
-
-// Byte offsets in the workspace. A partial is its rows' results, quad by quad, then their RowStats.
-template <class S>
-struct Partials {
-  static constexpr u32 kQuadBytes = S::kPassRows * sizeof(f32x4);
-  static constexpr u32 kResultBytes = S::kValueDim / 4 * kQuadBytes;
-  static constexpr u32 kOutOfBounds = 1u << 31;  // Past every slot.
-  static_assert(kResultBytes + S::kPassRows * sizeof(RowStats) == S::kPartialBytes);
-
-  // A workgroup's even slot is for a pass that it continues, its odd one for a pass that it starts.
-  static WS_DEVICE u32 slot(u32 rank, bool starts) {
-    return (2 * rank + starts) * S::kPartialBytes;
-  }
-  static WS_DEVICE u32 quad(u32 row, u32 channel) {
-    return channel / 4 * kQuadBytes + row * sizeof(f32x4);
-  }
-  static WS_DEVICE u32 stats(u32 row) { return kResultBytes + row * sizeof(RowStats); }
-};
-
-template <class Accumulators, class S>
-WS_DEVICE void store_partial(const Workspace& workspace, const Segment<S>& segment, int own_row,
-                             const RowResult<S>& result) {
-  using P = Partials<S>;
-  const int row = S::pass_row(own_row);
-  if (!S::kComputesPv || row >= segment.rows()) return;
-  const Buffer partials(workspace.partials, P::kOutOfBounds);
-  const u32 slot = P::slot(workspace.rank, segment.first_tile == 0);
-#pragma unroll
-  for (int quad = 0; quad < result.kQuads; ++quad) {
-    const u32 channel = S::wave_in_row() * S::kWaveChannels + Accumulators::channel(quad);
-    partials.store<Cache::kCoherent>(slot + P::quad(row, channel), result.quads[quad]);
-  }
-  if (S::wave_in_row() == 0 && lane_quarter() == 0) {
-    partials.store<Cache::kCoherent>(slot + P::stats(row), result.stats);
-  }
-}
-
-// Merges a split pass in *items* of eight channels of one row. A lane loads an item from four
-// partials at a time. With more partials a wave's lanes form *teams*, which load the same items
-// from different partials. A *task* is what a wave does at once: an item for each lane of a team.
+// Merges a split sweep in *items* of two chunks of one row. A lane loads an item from four
+// partials at a time. With more partials a wave's lanes form *subwaves*, which load the same items
+// from different partials. A *task* is what a wave does at once: an item for each lane of a
+// subwave.
 template <class S>
 class Merger {
   using P = Partials<S>;
   static constexpr u32 kLanePartials = 4;
-  static constexpr u32 kItems = S::kPassRows * S::kValueDim / 8;
+  static constexpr u32 kMostSubwaves = 8;  // Then each still loads whole cache lines.
+  static constexpr u32 kItemChannels = 2 * P::kChunkChannels, kItemQuads = kItemChannels / 4;
+  static constexpr u32 kItems = S::kSweepRows * S::kValueDim / kItemChannels;
 
  public:
-  // The buffer ends with the pass's last partial, so any beyond it read as zeros.
-  WS_DEVICE Merger(const Workspace& workspace, const SplitPass& pass)
-      : partials_(static_cast<u8*>(workspace.partials) + P::slot(pass.first_rank, false),
-                  P::slot(pass.partials, false)),
-        pass_(pass),
-        team_bits_(bit_width(smaller((pass.partials - 1) / kLanePartials, kWaveLanes / 2u - 1))) {}
+  // The buffer ends with the sweep's last partial, so any beyond it read as zeros.
+  WS_DEVICE Merger(const Workspace& workspace, const SplitSweep& sweep)
+      : partials_(static_cast<u8*>(workspace.partials) + P::slot(sweep.first_seat, false),
+                  P::slot(sweep.partials, false)),
+        sweep_(sweep),
+        subwave_bits_(bit_width(smaller((sweep.partials - 1) / kLanePartials, kMostSubwaves - 1))) {
+  }
 
-  WS_DEVICE u32 tasks() const { return kItems / kWaveLanes << team_bits_; }
+  WS_DEVICE u32 tasks() const { return kItems / kWaveLanes << subwave_bits_; }
 
   WS_DEVICE void prepare(u32 task) { next_ = locate(task); }
 
@@ -91,20 +50,20 @@ class Merger {
   // A lane's item, and its offsets in four partials.
   struct Item {
     u32 row, channel;
-    u32 stats[kLanePartials], quads[kLanePartials];
+    u32 stats[kLanePartials], chunks[kLanePartials];
   };
 
   WS_DEVICE Item locate(u32 task, u32 first_partial = 0) const {
-    const u32 index = task * kWaveLanes >> team_bits_ | (lane_index() & (team_lanes() - 1));
-    const u32 partial = first_partial + team() * kLanePartials;
-    Item item{index % S::kPassRows, index / S::kPassRows * 8};
-    const u32 first = item.row < pass_.rows ? P::slot(partial, false) : P::kOutOfBounds;
+    const u32 index = task * kWaveLanes >> subwave_bits_ | (lane_index() & (subwave_lanes() - 1));
+    const u32 partial = first_partial + subwave() * kLanePartials;
+    Item item{index % S::kSweepRows, index / S::kSweepRows * kItemChannels};
+    const u32 first = item.row < sweep_.rows ? P::slot(partial, false) : P::kOutOfBounds;
 #pragma unroll
     for (u32 n = 0; n < kLanePartials; ++n) {
       const u32 slot = first + P::slot(n, n == 0 && partial == 0);
-      item.stats[n] = slot + P::stats(item.row);
-      item.quads[n] = slot + P::quad(item.row, item.channel);
-      pin(item.stats[n]), pin(item.quads[n]);  // Or clang sinks this past the barrier's spin.
+      item.stats[n] = slot + P::stats(item.row, item.channel);
+      item.chunks[n] = slot + P::chunk(item.row, item.channel);
+      pin(item.stats[n]), pin(item.chunks[n]);  // Or clang sinks this past the barrier's spin.
     }
     return item;
   }
@@ -112,33 +71,38 @@ class Merger {
   WS_DEVICE void run_task(u32 task, const Item& item, const Outputs& outputs) const {
     const u32 row = item.row, channel = item.channel;
     Merged merged = fetch(item).merge(*this, -kLargestFloat);
-    if (pass_.partials > wave_partials()) [[unlikely]] {
-      for (u32 first = wave_partials(); first < pass_.partials; first += wave_partials()) {
+    if (sweep_.partials > wave_partials()) [[unlikely]] {
+      for (u32 first = wave_partials(); first < sweep_.partials; first += wave_partials()) {
         merged.rescale_and_add(fetch(locate(task, first)).merge(*this, merged.stats.max));
       }
     }
-    across_teams([&](auto other) {
-      const Merged theirs{{merged.stats.max, other(merged.stats.sum)},
-                          {other(merged.quads[0]), other(merged.quads[1])}};
+    across_subwaves([&](auto other) {
+      Merged theirs{{merged.stats.max, other(merged.stats.sum)}};
+#pragma unroll
+      for (u32 n = 0; n < kItemQuads; ++n) theirs.quads[n] = other(merged.quads[n]);
       merged.add(theirs);
     });
 
-    if (team() > 0 || row >= pass_.rows) return;
+    if (subwave() > 0 || row >= sweep_.rows) return;
     const float factor = merged.stats.guard(fast_reciprocal(merged.stats.sum));
-    const u32 out_row = pass_.first_out_row + row;
-    store(outputs.out + u64(out_row) * S::kValueDim + channel,
-          join(pack_output<S>(merged.quads[0] * factor), pack_output<S>(merged.quads[1] * factor)));
+    const u32 out_row = sweep_.first_out_row + row;
+    const auto packed = [&](u32 quad) { return pack_output<S>(merged.quads[quad] * factor); };
+#pragma unroll
+    for (u32 quad = 0; quad < kItemQuads; quad += 2) {
+      store(outputs.out + u64(out_row) * S::kValueDim + channel + 4 * quad,
+            join(packed(quad), packed(quad + 1)));
+    }
     if (outputs.lse && channel == 0) outputs.lse[out_row] = merged.stats.lse();
   }
 
-  WS_DEVICE u32 team_lanes() const { return kWaveLanes >> team_bits_; }
-  WS_DEVICE u32 team() const { return (lane_index() << team_bits_) / kWaveLanes; }
-  WS_DEVICE u32 wave_partials() const { return kLanePartials << team_bits_; }
+  WS_DEVICE u32 subwave_lanes() const { return kWaveLanes >> subwave_bits_; }
+  WS_DEVICE u32 subwave() const { return (lane_index() << subwave_bits_) / kWaveLanes; }
+  WS_DEVICE u32 wave_partials() const { return kLanePartials << subwave_bits_; }
 
-  // A butterfly: `combine` gets a function that gives another team's value for this team's.
-  WS_DEVICE void across_teams(auto combine) const {
+  // A butterfly: `combine` gets a function that gives another subwave's value for this subwave's.
+  WS_DEVICE void across_subwaves(auto combine) const {
 #pragma unroll 1
-    for (u32 distance = team_lanes(); distance < kWaveLanes; distance *= 2) {
+    for (u32 distance = subwave_lanes(); distance < kWaveLanes; distance *= 2) {
       combine([&]<class T>(T value) {
         auto words = bit_cast<Vector<u32, sizeof(T) / 4>>(value);
 #pragma unroll
@@ -153,12 +117,12 @@ class Merger {
   // An item summed over some partials, each weighted by its row sum under one row maximum.
   struct Merged {
     RowStats stats;
-    f32x4 quads[2];
+    f32x4 quads[kItemQuads];
 
     WS_DEVICE void add(const Merged& other, float own_factor = 1) {
       stats = {other.stats.max, stats.sum * own_factor + other.stats.sum};
-      quads[0] = quads[0] * own_factor + other.quads[0];
-      quads[1] = quads[1] * own_factor + other.quads[1];
+#pragma unroll
+      for (u32 n = 0; n < kItemQuads; ++n) quads[n] = quads[n] * own_factor + other.quads[n];
     }
 
     // The other's row maximum must be no lower.
@@ -168,22 +132,34 @@ class Merger {
   };
 
   struct Fetched {
-    RowStats stats[kLanePartials];
-    f32x4 quads[kLanePartials][2];
+    typename P::Stats stats[kLanePartials];
+    u32x4 chunks[kLanePartials][2];
 
-    // First raises `max` to the row maximum of all teams. An absent partial has a row sum of zero.
+    WS_DEVICE f32x4 quad(u32 partial, u32 n) const {
+      if constexpr (!S::kHalfPartials) return bit_cast<f32x4>(chunks[partial][n]);
+      const u32x4 chunk = chunks[partial][n / 2];
+      return dtypes::Floats<dtypes::Dtype::fp16>::unpack(n % 2 ? high_half(chunk)
+                                                               : low_half(chunk));
+    }
+
+    // First raises `max` to the row maximum of all subwaves. An absent partial has a row sum of
+    // zero.
     WS_DEVICE Merged merge(const Merger& merger, float max) {
 #pragma unroll
-      for (RowStats& each : stats) {
-        if (each.sum == 0) each.max = -kLargestFloat;
-        max = larger(max, each.max);
+      for (auto& each : stats) {
+        if (each.y == 0) each.x = -kLargestFloat;
+        max = larger(max, each.x);
       }
-      merger.across_teams([&](auto other) { max = larger(max, other(max)); });
+      merger.across_subwaves([&](auto other) { max = larger(max, other(max)); });
       Merged merged;
 #pragma unroll
       for (u32 n = 0; n < kLanePartials; ++n) {
-        const float sum = stats[n].sum * fast_exp2(stats[n].max - max);
-        const Merged term{{max, sum}, {quads[n][0] * sum, quads[n][1] * sum}};
+        const float sum = stats[n].y * fast_exp2(stats[n].x - max);
+        float weight = sum;
+        if constexpr (P::kHalf) weight *= stats[n].z;
+        Merged term{{max, sum}};
+#pragma unroll
+        for (u32 each = 0; each < kItemQuads; ++each) term.quads[each] = quad(n, each) * weight;
         if (n == 0) merged = term;
         else merged.add(term);
       }
@@ -195,63 +171,63 @@ class Merger {
     Fetched fetched;
 #pragma unroll
     for (u32 n = 0; n < kLanePartials; ++n) {
-      fetched.stats[n] = partials_.load<RowStats, Cache::kCoherent>(item.stats[n]);
+      fetched.stats[n] = partials_.load<typename P::Stats, Cache::kCoherent>(item.stats[n]);
     }
-    let_others_load<64>();  // So all waves get their RowStats first, and use them as quads arrive.
+    let_others_load<64>();  // So all waves get their RowStats first, and use them as chunks arrive.
 #pragma unroll
     for (u32 n = 0; n < 2 * kLanePartials; ++n) {
-      fetched.quads[n / 2][n % 2] =
-          partials_.load<f32x4, Cache::kCoherent>(item.quads[n / 2] + n % 2 * P::kQuadBytes);
+      fetched.chunks[n / 2][n % 2] =
+          partials_.load<u32x4, Cache::kCoherent>(item.chunks[n / 2] + n % 2 * P::kChunkStride);
     }
     keep_order();
     return fetched;
   }
 
   const Buffer partials_;
-  const SplitPass pass_;
-  const u32 team_bits_;
+  const SplitSweep sweep_;
+  const u32 subwave_bits_;
   Item next_;
 };
 
-// In LDS: a workgroup's split passes, which are at most its first and its last. The first lane of
-// wave n *leads* pass n: it notes the pass, and waits at its barrier for the whole workgroup.
+// In LDS: a workgroup's split sweeps, which are at most its first and its last. The first lane of
+// wave n *leads* sweep n: it notes the sweep, and waits at its barrier for the whole workgroup.
 struct MergeStorage {
-  SplitPass passes[2];
+  SplitSweep sweeps[2];
   MergeRole roles[2];
 
   static WS_DEVICE bool leads(u32 n) { return thread_index() == n * kWaveLanes; }
 
   template <class S>
   WS_DEVICE void note(u32 n, const Schedule<S>& schedule) {
-    if (S::kComputesQk && leads(n)) passes[n] = schedule.split_pass();
+    if (S::kComputesQk && leads(n)) sweeps[n] = schedule.split_sweep();
   }
 };
 
-// By all waves, once the workgroup has stored its partials of `count` split passes.
-template <class S, class PassMerger = Merger<S>>
+// By all waves, once the workgroup has stored its partials of `count` split sweeps.
+template <class S, class SweepMerger = Merger<S>>
 WS_DEVICE void merge(const Workspace& workspace, const Outputs& outputs, MergeStorage& storage,
                      u32 count, auto&... buffers) {
-  // With two passes, each gets every other wave. The leaders' waves take tasks last.
+  // With two sweeps, each gets every other wave. The leaders' waves take tasks last.
   const u32 halving = count - 1, own = wave_index() & halving;
   const u32 waves = S::kWaves >> halving, turn = waves - 1 - (wave_index() >> halving);
   const bool leads = MergeStorage::leads(own);
-  const SplitPass led = leads ? storage.passes[own] : SplitPass{};
-  SplitBarrier barrier(workspace.counters + led.first_rank * S::kCounterStride, led.partials);
+  const SplitSweep led = leads ? storage.sweeps[own] : SplitSweep{};
+  SplitBarrier barrier(workspace.counters + led.first_seat * S::kCounterStride, led.partials);
   finish_stores();
   sync_workgroup();
   if (leads) barrier.arrive();
 
   // The first task's offsets are worked out while the other workgroups arrive.
-  const SplitPass pass = storage.passes[own].uniform();
-  PassMerger merger(workspace, pass, buffers...);
-  u32 task = turn * pass.partials + workspace.rank - pass.first_rank;
-  u32 stride = waves * pass.partials;
+  const SplitSweep sweep = storage.sweeps[own].uniform();
+  SweepMerger merger(workspace, sweep, buffers...);
+  u32 task = turn * sweep.partials + workspace.seat - sweep.first_seat;
+  u32 stride = waves * sweep.partials;
   merger.prepare(task);
   if (leads) storage.roles[own] = barrier.wait();
   sync_workgroup();
 
   const auto role = bit_cast<MergeRole>(uniform(bit_cast<int>(storage.roles[own])));
-  if (role.mergers != pass.partials) [[unlikely]] {
+  if (role.mergers != sweep.partials) [[unlikely]] {
     task = role.mergers > 0 ? turn * role.mergers + role.index : merger.tasks();
     stride = waves * role.mergers;
     merger.prepare(task);

@@ -4,7 +4,7 @@
 // running), and where the accumulators lie:
 //
 //   kComputesPv       whether this wave has any
-//   pass_row(n)       which row of the pass the lane's n-th is
+//   sweep_row(n)       which row of the sweep the lane's n-th is
 //   wave_in_row()     the wave's number among those that share a row, kWaveChannels each
 //
 // Four lanes of the wave share a row, in *quads* of four neighbouring channels. A class of
@@ -22,12 +22,13 @@ struct Outputs {
   float* lse;  // Null unless it is wanted.
 };
 
-// A lane's channels of one row, normalised: the output that the segment alone would give.
+// A lane's channels of one row. Times `factor`, they are what the segment alone would output.
 template <class S>
 struct RowResult {
   static constexpr int kQuads = S::kWaveChannels / 16;
 
   RowStats stats;
+  float factor;
   f32x4 quads[kQuads];
 };
 
@@ -37,13 +38,13 @@ template <class S, class Row>
 WS_DEVICE RowResult<S> normalise(const Row& row, RowStats stats, float poison, float value_scale) {
   RowResult<S> result;
   result.stats = {stats.max, stats.sum + poison};
-  const float factor = result.stats.guard(value_scale * fast_reciprocal(row.divisor()));
+  result.factor = result.stats.guard(value_scale * fast_reciprocal(row.divisor()));
 #pragma unroll
-  for (int quad = 0; quad < result.kQuads; ++quad) result.quads[quad] = row.quad(quad) * factor;
+  for (int quad = 0; quad < result.kQuads; ++quad) result.quads[quad] = row.quad(quad);
   return result;
 }
 
-// Adds a sink, which is a score in base e whose value is zero, to one segment of the row's pass.
+// Adds a sink, which is a score in base e whose value is zero, to one segment of the row's sweep.
 template <class S>
 WS_DEVICE void add_sink(RowResult<S>& result, float sink) {
   const float product = rounded_product(sink, kLog2E);
@@ -51,9 +52,7 @@ WS_DEVICE void add_sink(RowResult<S>& result, float sink) {
   const float max = larger(result.stats.max, score);
   const float own = result.stats.sum * fast_exp2(result.stats.max - max);
   result.stats = {max, own + fast_exp2(score - max + kSumExponent)};
-  const float factor = result.stats.guard(own * fast_reciprocal(result.stats.sum));
-#pragma unroll
-  for (f32x4& quad : result.quads) quad *= factor;
+  result.factor *= result.stats.guard(own * fast_reciprocal(result.stats.sum));
 }
 
 template <class S>
@@ -67,15 +66,15 @@ WS_DEVICE void write_row(const Outputs& outputs, const Segment<S>& segment, int 
                          const RowResult<S>& result) {
   if (!S::kComputesPv) return;
   constexpr u32 kRowBytes = S::kValueDim * sizeof(u16);
-  const int row = S::pass_row(own_row);
+  const int row = S::sweep_row(own_row);
   // Spare rows lie out of bounds. Writing through L2 leaves nothing to flush as the launch ends.
   const Buffer out(outputs.out + u64(segment.first_out_row()) * S::kValueDim,
                    segment.rows() * kRowBytes);
+  const u32 first = row * kRowBytes + S::wave_in_row() * S::kWaveChannels * sizeof(u16);
   const auto write = [&](u32 channel, auto values) {
-    channel += S::wave_in_row() * S::kWaveChannels;
-    out.store<Cache::kCoherent>(row * kRowBytes + channel * sizeof(u16), values);
+    out.store<Cache::kCoherent>(first + channel * sizeof(u16), values);
   };
-  const auto packed = [&](int quad) { return pack_output<S>(result.quads[quad]); };
+  const auto packed = [&](int quad) { return pack_output<S>(result.quads[quad] * result.factor); };
   int quad = 0;
   if constexpr (requires { Accumulators::pair; }) {
 #pragma unroll

@@ -1,4 +1,4 @@
-// The barrier at which the workgroups of a split pass learn that all of its partials are stored.
+// The barrier at which the workgroups of a split sweep learn that all of its partials are stored.
 //
 // Some may be unable to start until others end, since another kernel holds compute units. So when
 // arrivals stall, a waiting member *dismisses* the earliest arrivals, as many as are missing. They
@@ -10,7 +10,7 @@
 
 namespace ws::attention {
 
-// A workgroup is number `index` of those that merge the pass, or has no part if `mergers` is zero.
+// A workgroup is number `index` of those that merge the sweep, or has no part if `mergers` is zero.
 struct alignas(4) MergeRole {
   u16 index, mergers;
 };

@@ -177,7 +177,7 @@ struct MainLoop {
                             RowResult<S> (&rows)[S::kLaneRows]) {
     const Pipeline<S, kLayout> tiles{storage, {cache, segment}};
     const Scales<S> scales(queries, cache);
-    const int visible = segment.visible_tokens(S::pass_row(0));
+    const int visible = segment.visible_tokens(S::sweep_row(0));
     float poison = segment.request.poison;
     pin(poison);  // Into a vector register, since the loop is short of scalar ones.
     auto* const handoffs = storage.handoffs + S::row_group();

@@ -13,6 +13,8 @@ struct alignas(16) SubtilePages {
   int positions[kSubtileTokens];  // In the tile, of those it holds. A hole's is past any end.
 };
 
+constexpr int kHolePosition = 1 << 30;
+
 template <class S>
 using PageTable = SubtilePages[S::kStages][kSubtiles];
 
@@ -45,8 +47,7 @@ struct Producer {
       SubtilePages& own = pages[stage][subtile];
       const u32 page = own.next[token() % kSubtileTokens];
       copy_slot(tile, subtile, index, page);
-      copy_pages(own, index + S::kStages);
-      own.positions[token() % kSubtileTokens] = page == kHole ? 1 << 30 : token();
+      note_page(own, index, page);
     } else if constexpr (S::kStridedKv) {
       copy_slot(tile, subtile, index, segment.request.first_page + position(index) / S::kPageSize);
     } else {
@@ -66,9 +67,9 @@ struct Producer {
     }
   }
 
- private:
+ protected:
   static WS_DEVICE u32 own_subtile() { return wave_index() % kSubtiles; }
-  static WS_DEVICE u32 token() { return thread_index() / kPieceChunks % kTileTokens; }
+  static WS_DEVICE u32 token() { return thread_index() / kPieceChunks % S::kTileTokens; }
   static WS_DEVICE u32 place() { return thread_index() % kPieceChunks; }
   // A lane's place in LDS is fixed, so it is the source that is swizzled.
   static WS_DEVICE u32 chunk() { return swizzle(token() % kSubtileTokens, place()); }
@@ -100,6 +101,12 @@ struct Producer {
     if (kWhole < Tokens::kPieces && Tokens::holds(kWhole, own)) {
       copy_global_to_shared<kBytes>(pieces + kWhole, from..., kWhole * kStride);
     }
+  }
+
+  // Once `page` has been read from `own`, for the lane's token of this tile.
+  WS_DEVICE void note_page(SubtilePages& own, int index, u32 page) const {
+    copy_pages(own, index + S::kStages);
+    own.positions[token() % kSubtileTokens] = page == kHole ? kHolePosition : token();
   }
 
   WS_DEVICE void copy_pages(SubtilePages& pages, int index) const {

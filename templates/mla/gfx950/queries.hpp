@@ -1,4 +1,4 @@
-// Brings a pass's queries into registers, as the MFMA operand that suits the cache.
+// Brings a sweep's queries into registers, as the MFMA operand that suits the cache.
 //
 // Sixteen lanes convert each row and write it to LDS laid out like a token, so the waves of a row
 // group share the conversion and read their operands just as they read keys.
@@ -28,6 +28,10 @@ WS_DEVICE u32x8 fp8_fragment(Subtile<kRowBytes>& rows, int step) {
 // FP8 keeps 4 of a value's significant bits. A second FP8 term holds 16 times the remainder, which
 // is the other 4 of a bf16. A half needs a third.
 constexpr int kRemainderShift = 4;
+
+// Whether FP8 queries go to the MFMA as they are.
+template <class S>
+constexpr bool kAsCodes = bits_of(S::kKvDtype) < 16;
 
 // For a 16-bit cache. `multiply` adds the n-th of QK's kMfmas products to `acc`.
 template <class S, bool = bits_of(S::kKvDtype) == 16>
@@ -89,13 +93,20 @@ struct Query<S, false> {
   static WS_DEVICE void write(Storage& storage, u32 row, const QueryRuns<S>& own) {
     const u32 scale = own.scale();
     storage.scales[row] = e8m0_to_float(scale);
+    u8* const first =
+        storage.terms[0].pieces[0][0][0] + opaque(storage.terms[0].offset(row, own.channel(0)));
 #pragma unroll
     for (int run = 0; run < own.kRuns; ++run) {
-      const u32x4 low = split(own.scaled(run, 0, scale)), high = split(own.scaled(run, 1, scale));
+      u32x4 low = own.runs[run].x, high = own.runs[run].y;
+      if constexpr (kTerms > 1) {
+        low = split(own.scaled(run, 0, scale)), high = split(own.scaled(run, 1, scale));
+      }
       if (!own.holds(run)) continue;
 #pragma unroll
       for (int term = 0; term < kTerms; ++term) {
-        store(storage.terms[term].at(row, own.channel(run)), u32x2{low[term], high[term]});
+        store(
+            first + term * sizeof(storage.terms[0]) + 2 * run * sizeof(storage.terms[0].pieces[0]),
+            u32x2{low[term], high[term]});
       }
     }
   }
@@ -122,7 +133,7 @@ struct Query<S, false> {
   }
 };
 
-// Carries a pass's row groups through LDS one by one. The first four waves load and convert.
+// Carries a sweep's row groups through LDS one by one. The first four waves load and convert.
 template <class S>
 class QueryLoader {
   static WS_DEVICE bool is_loading() {
@@ -134,7 +145,7 @@ class QueryLoader {
 
  public:
   WS_DEVICE QueryLoader(const Queries& queries, const Segment<S>& segment) {
-    if (is_loading()) first_.fetch(queries, segment, row());
+    if (is_loading()) first_.template fetch<kAsCodes<S>>(queries, segment, row());
   }
 
   // `storage` is free again after the workgroup's next barrier.
@@ -143,7 +154,8 @@ class QueryLoader {
     QueryRuns<S> groups[S::kRowGroups] = {first_};
 #pragma unroll
     for (int group = 1; group < S::kRowGroups; ++group) {
-      if (is_loading()) groups[group].fetch(queries, segment, group * kGroupRows + row());
+      if (is_loading())
+        groups[group].template fetch<kAsCodes<S>>(queries, segment, group * kGroupRows + row());
     }
     Query<S> query;
 #pragma unroll

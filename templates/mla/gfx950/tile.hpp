@@ -26,6 +26,12 @@ struct alignas(kChunkBytes) Subtile {
     return (piece + 1) * kPieceChunks <= kChunks || piece * kPieceChunks + chunk < kChunks;
   }
 
+  static WS_DEVICE u32 offset(u32 row, u32 byte) {
+    const u32 chunk = swizzle(row, byte / kChunkBytes % kPieceChunks);
+    return (byte / kPieceBytes * kSubtileTokens + row) * kPieceBytes + chunk * kChunkBytes +
+           byte % kChunkBytes;
+  }
+
   WS_DEVICE u8* at(u32 row, u32 byte) {
     const u32 chunk = swizzle(row, byte / kChunkBytes % kPieceChunks);
     return &pieces[byte / kPieceBytes][row][chunk][byte % kChunkBytes];
@@ -34,7 +40,7 @@ struct alignas(kChunkBytes) Subtile {
 
 template <class S, bool = (S::kTokenScales > 0)>
 struct KvTile {
-  Subtile<S::kTokenBytes> tokens[kSubtiles];
+  Subtile<S::kTokenBytes> tokens[S::kTileTokens / kSubtileTokens];
 };
 
 // An MXFP4 chunk is one block. Its scale takes a word, and is not swizzled.

@@ -16,7 +16,7 @@ struct Accumulators {
   WS_DEVICE void pv(KvTile<S>& tile, const Handoff<S>& handoff) {
 #pragma unroll
     for (int row = 0; row < S::kLaneRows; ++row) {
-      const float factor = handoff.factors[S::pass_row(row)];
+      const float factor = handoff.factors[S::sweep_row(row)];
 #pragma unroll
       for (f32x4& result : results[row / 2]) {
         result[row % 2 * 2] *= factor, result[row % 2 * 2 + 1] *= factor;

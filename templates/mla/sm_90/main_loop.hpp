@@ -105,7 +105,7 @@ struct MainLoop {
     sync_consumers();
 #pragma unroll
     for (int n = 0; n < S::kLaneRows; ++n) {
-      const typename Accumulators::Row own{acc, n, handoff.stats[S::pass_row(n)]};
+      const typename Accumulators::Row own{acc, n, handoff.stats[S::sweep_row(n)]};
       rows[n] = normalise<S>(own, own.stats, segment.request.poison, loads.scales.values);
     }
   }

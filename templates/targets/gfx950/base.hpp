@@ -19,6 +19,7 @@ using u32x8 = Vector<u32, 8>;
 using f32x2 = Vector<float, 2>;
 using f32x4 = Vector<float, 4>;
 using f32x8 = Vector<float, 8>;
+using f32x16 = Vector<float, 16>;
 
 constexpr int kWaveLanes = 64;
 constexpr int kMmaWaves = 1;  // Neighbouring waves that issue a matrix instruction together.

@@ -7,7 +7,7 @@ namespace ws::mla::WS_NAME {
 
 WS_KERNEL(kTiling.threads) WS_ENTRY(contiguous)(
     const int* qo_indptr, const int* kv_indptr, const int* last_page_lens, int requests, int tokens,
-    int max_q_len, int listed_pages, int workgroups, float sm_scale, const u8* q, i64 token_pitch,
+    int max_q_len, int listed_pages, u32 workgroups, float sm_scale, const u8* q, i64 token_pitch,
     i64 head_pitch, const float* q_scale, const u8* kv, const int* kv_indices, const void* kv_scale,
     u32 scale_pitch, u32 kv_pages, u16* out, float* lse, void* partials, u32* counters,
     const float* sinks, const u8* q_rope, i64 rope_token_pitch, i64 rope_head_pitch, i64 page_pitch,
@@ -19,12 +19,12 @@ WS_KERNEL(kTiling.threads) WS_ENTRY(contiguous)(
               scale_page_pitch},
       Batch{qo_indptr, kv_indptr, last_page_lens, requests, tokens, max_q_len, listed_pages,
             table_pitch, table_width},
-      Outputs{out, lse}, Workspace{partials, counters, u32(workgroups)});
+      Outputs{out, lse}, Grid{workgroups, partials, counters});
 }
 
 WS_KERNEL(kTiling.threads) WS_ENTRY(paged)(
     const int* qo_indptr, const int* kv_indptr, const int* last_page_lens, int requests, int tokens,
-    int max_q_len, int listed_pages, int workgroups, float sm_scale, const u8* q, i64 token_pitch,
+    int max_q_len, int listed_pages, u32 workgroups, float sm_scale, const u8* q, i64 token_pitch,
     i64 head_pitch, const float* q_scale, const u8* kv, const int* kv_indices, const void* kv_scale,
     u32 scale_pitch, u32 kv_pages, u16* out, float* lse, void* partials, u32* counters,
     const float* sinks, const u8* q_rope, i64 rope_token_pitch, i64 rope_head_pitch, i64 page_pitch,
@@ -36,7 +36,7 @@ WS_KERNEL(kTiling.threads) WS_ENTRY(paged)(
               scale_page_pitch},
       Batch{qo_indptr, kv_indptr, last_page_lens, requests, tokens, max_q_len, listed_pages,
             table_pitch, table_width},
-      Outputs{out, lse}, Workspace{partials, counters, u32(workgroups)});
+      Outputs{out, lse}, Grid{workgroups, partials, counters});
 }
 
 }  // namespace ws::mla::WS_NAME

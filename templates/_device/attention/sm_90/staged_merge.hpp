@@ -1,4 +1,4 @@
-// The split-KV merge for wide passes of 512 channels, whose time goes into moving the partials.
+// The split-KV merge for wide sweeps of 512 channels, whose time goes into moving the partials.
 //
 // So a partial holds half precision, under a scale for each half of a row: that rounds eight times
 // more finely than the output does. And it is fetched by asynchronous copies through LDS, which
@@ -25,37 +25,38 @@ struct HalfPartial {
     float scales[2];
   };
 
-  u32x4 chunks[S::kPassRows][2 * kHalfChunks];
-  Stats stats[S::kPassRows];
+  u32x4 chunks[S::kSweepRows][2 * kHalfChunks];
+  Stats stats[S::kSweepRows];
 
-  // A workgroup's even one is for a pass that it continues, its odd one for a pass that it starts.
-  static WS_DEVICE HalfPartial* of(const Workspace& workspace, u32 rank) {
-    return static_cast<HalfPartial*>(workspace.partials) + 2 * rank;
+  // A workgroup's even one is for a sweep that it continues, its odd one for a sweep that it
+  // starts.
+  static WS_DEVICE HalfPartial* of(const Workspace& workspace, u32 seat) {
+    return static_cast<HalfPartial*>(workspace.partials) + 2 * seat;
   }
 };
 
-// A *task* is what a wave does at once: in one row, a chunk of each half for each lane of a *team*.
-// With many partials the lanes form several teams, which sum the same chunks of different partials,
-// one in each *round*.
+// A *task* is what a wave does at once: in one row, a chunk of each half for each lane of a
+// *subwave*. With many partials the lanes form several subwaves, which sum the same chunks of
+// different partials, one in each *round*.
 template <class S, ChunkOrder kOrder>
 class StagedMerger {
   using Partial = HalfPartial<S>;
   using Stats = typename Partial::Stats;
   static_assert(S::kValueDim == 2 * 8 * kHalfChunks && sizeof(Partial) <= S::kPartialBytes);
 
-  static constexpr u32 kLanePartials = 8, kMostTeams = 8;
+  static constexpr u32 kLanePartials = 8, kMostSubwaves = 8;
   static constexpr u32 kBufferChunks = sizeof(MergeBuffer) / sizeof(u32x4);
 
  public:
-  WS_DEVICE StagedMerger(const Workspace& workspace, const SplitPass& pass, MergeBuffer& buffer)
-      : partials_(Partial::of(workspace, pass.first_rank)),
-        pass_(pass),
+  WS_DEVICE StagedMerger(const Workspace& workspace, const SplitSweep& sweep, MergeBuffer& buffer)
+      : partials_(Partial::of(workspace, sweep.first_seat)),
+        sweep_(sweep),
         buffer_(buffer),
-        team_bits_(bit_width(smaller((pass.partials - 1) / kLanePartials, kMostTeams - 1))),
-        rounds_((pass.partials + teams() - 1) >> team_bits_),
-        task_chunks_(pass.partials + 2 * kWaveLanes * rounds_) {}
+        subwave_bits_(bit_width(smaller((sweep.partials - 1) / kLanePartials, kMostSubwaves - 1))),
+        rounds_((sweep.partials + subwaves() - 1) >> subwave_bits_),
+        task_chunks_(sweep.partials + 2 * kWaveLanes * rounds_) {}
 
-  WS_DEVICE u32 tasks() const { return pass_.rows << team_bits_; }
+  WS_DEVICE u32 tasks() const { return sweep_.rows << subwave_bits_; }
   WS_DEVICE void prepare(u32) {}
 
   // Copies as many tasks as fit, and then sums them.
@@ -79,25 +80,27 @@ class StagedMerger {
   }
 
  private:
-  WS_DEVICE u32 teams() const { return 1 << team_bits_; }
-  WS_DEVICE u32 team_lanes() const { return kWaveLanes >> team_bits_; }
-  WS_DEVICE u32 team() const { return (lane_index() << team_bits_) / kWaveLanes; }
-  WS_DEVICE u32 lane_in_team() const { return lane_index() & (team_lanes() - 1); }
-  WS_DEVICE u32 row(u32 task) const { return task >> team_bits_; }
-  WS_DEVICE u32 chunk(u32 task) const { return task * team_lanes() % kWaveLanes + lane_in_team(); }
+  WS_DEVICE u32 subwaves() const { return 1 << subwave_bits_; }
+  WS_DEVICE u32 subwave_lanes() const { return kWaveLanes >> subwave_bits_; }
+  WS_DEVICE u32 subwave() const { return (lane_index() << subwave_bits_) / kWaveLanes; }
+  WS_DEVICE u32 lane_in_subwave() const { return lane_index() & (subwave_lanes() - 1); }
+  WS_DEVICE u32 row(u32 task) const { return task >> subwave_bits_; }
+  WS_DEVICE u32 chunk(u32 task) const {
+    return task * subwave_lanes() % kWaveLanes + lane_in_subwave();
+  }
 
   // Of a staged task. It has the Stats of all partials, then their chunks in the order of the
   // lanes.
-  WS_DEVICE u32 first_place() const { return pass_.partials + lane_index(); }
+  WS_DEVICE u32 first_place() const { return sweep_.partials + lane_index(); }
 
   WS_DEVICE void copy(u32 task, u32x4* staged) const {
-    // The first workgroup starts the pass, so its partial is its odd one.
+    // The first workgroup starts the sweep, so its partial is its odd one.
     const auto copy_chunk = [&](u32x4* place, const void* in_even_slot, u32 partial) {
       const u32 offset = larger(2 * partial, 1u) * u32(sizeof(Partial));
       stream_chunk_to_shared<Cache::kKeep>(place, static_cast<const u8*>(in_even_slot) + offset);
     };
 #pragma unroll 1
-    for (u32 n = lane_index(); n < pass_.partials; n += kWaveLanes) {
+    for (u32 n = lane_index(); n < sweep_.partials; n += kWaveLanes) {
       copy_chunk(staged + n, &partials_->stats[row(task)], n);
     }
     const u32x4* source = &partials_->chunks[row(task)][chunk(task)];
@@ -111,14 +114,14 @@ class StagedMerger {
 
   // The lane's in a round. Past the last it repeats that one, and gives it no weight.
   WS_DEVICE u32 partial(u32 round) const {
-    return smaller(round * teams() + team(), pass_.partials - 1);
+    return smaller(round * subwaves() + subwave(), sweep_.partials - 1);
   }
 
   WS_DEVICE void sum(u32 task, const u32x4* staged, const Outputs& outputs) const {
-    // A butterfly: `combine` gets a function that gives another team's value for this team's.
-    const auto across_teams = [&](auto combine) {
+    // A butterfly: `combine` gets a function that gives another subwave's value for this subwave's.
+    const auto across_subwaves = [&](auto combine) {
 #pragma unroll 1
-      for (u32 distance = team_lanes(); distance < kWaveLanes; distance *= 2) {
+      for (u32 distance = subwave_lanes(); distance < kWaveLanes; distance *= 2) {
         combine([&](float own) {
           return bit_cast<float>(shuffle(bit_cast<u32>(own), lane_index() ^ distance));
         });
@@ -129,13 +132,13 @@ class StagedMerger {
     for (u32 round = 0; round < rounds_; ++round) {
       total.max = larger(total.max, load<Stats>(staged + partial(round)).row.max);
     }
-    across_teams([&](auto other) { total.max = larger(total.max, other(total.max)); });
+    across_subwaves([&](auto other) { total.max = larger(total.max, other(total.max)); });
 
     f32x2 pairs[2][4] = {};
 #pragma unroll 2
     for (u32 round = 0; round < rounds_; ++round) {
       const Stats stats = load<Stats>(staged + partial(round));
-      const bool repeats = round * teams() + team() >= pass_.partials;
+      const bool repeats = round * subwaves() + subwave() >= sweep_.partials;
       const float weight = repeats ? 0 : stats.row.sum * fast_exp2(stats.row.max - total.max);
       total.sum += weight;
 #pragma unroll
@@ -146,7 +149,7 @@ class StagedMerger {
           pairs[half][i] += unpack_half(words[i]) * (weight * stats.scales[half]);
       }
     }
-    across_teams([&](auto other) {
+    across_subwaves([&](auto other) {
       total.sum += other(total.sum);
 #pragma unroll
       for (int i = 0; i < 16; ++i)
@@ -154,7 +157,7 @@ class StagedMerger {
     });
 
     const float factor = total.guard(fast_reciprocal(total.sum));
-    const u32 out_row = pass_.first_out_row + row(task);
+    const u32 out_row = sweep_.first_out_row + row(task);
     u32 own = chunk(task);
     if (kOrder == ChunkOrder::kPairsOfSixteen) own = own / 8 * 8 + own % 4 * 2 + own / 4 % 2;
     u32x4* out = reinterpret_cast<u32x4*>(outputs.out) + u64(out_row) * 2 * kHalfChunks + own;
@@ -164,15 +167,15 @@ class StagedMerger {
 #pragma unroll
       for (int i = 0; i < 4; ++i) words[i] = pack_bf16(pairs[half][i] * factor);
       words = transpose_neighbours(words);
-      if (team() == 0) store(out + half * kHalfChunks, words);
+      if (subwave() == 0) store(out + half * kHalfChunks, words);
     }
-    if (outputs.lse && team() == 0 && chunk(task) == 0) outputs.lse[out_row] = total.lse();
+    if (outputs.lse && subwave() == 0 && chunk(task) == 0) outputs.lse[out_row] = total.lse();
   }
 
   const Partial* const partials_;
-  const SplitPass pass_;
+  const SplitSweep sweep_;
   u32x4* const buffer_;
-  const u32 team_bits_, rounds_, task_chunks_;
+  const u32 subwave_bits_, rounds_, task_chunks_;
 };
 
 }  // namespace ws::attention

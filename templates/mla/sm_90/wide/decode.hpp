@@ -1,5 +1,5 @@
 // MLA decode for many rows, as one workgroup runs it. The steps are those of ../../decode.hpp, but
-// the main loop uses wgmma, the passes over a request run side by side, and partials are 16 bits.
+// the main loop uses wgmma, the sweeps over a request run side by side, and partials are 16 bits.
 #pragma once
 
 #include "../../../_device/attention/sm_90/staged_merge.hpp"
@@ -13,14 +13,9 @@ struct MainLoopStorage;  // Its LDS: the large `operands`, and an `exchange` tha
 template <class S, KvLayout>
 struct MainLoop;  // `run` takes a whole share. Only the S::kWaves waves with accumulators return.
 
-// A gang lies along x, so that its members are launched next to each other. Along y, the same reads
-// of a bf16 cache took up to 1.4 times as long.
 template <Problem kProblem, Tiling kTiling>
 struct Shape : mla::Shape<kProblem, kTiling> {
-  static constexpr int kPassCost = 3;
-
-  static WS_DEVICE u32 gang_size() { return workgroups_x(); }
-  static WS_DEVICE u32 gang_member() { return workgroup_x(); }
+  static constexpr int kSweepCost = 3;
 };
 
 template <class S>
@@ -48,16 +43,16 @@ struct Share {
   WS_DEVICE const Segment<S>& segment() const { return schedule.segment(); }
 
   WS_DEVICE HalfPartial<S>& partial() const {
-    return HalfPartial<S>::of(workspace, workspace.rank)[segment().first_tile == 0];
+    return HalfPartial<S>::of(workspace, workspace.seat)[segment().first_tile == 0];
   }
 
-  // For the waves with accumulators. Returns how many of the passes are split.
+  // For the waves with accumulators. Returns how many of the sweeps are split.
   template <class Attend>
   WS_DEVICE u32 for_segments(Attend attend) const {
     u32 splits = 0;
     do {
       attend();
-      if (!segment().is_whole_pass()) shared.merge.note(splits++, schedule);
+      if (!segment().is_whole_sweep()) shared.merge.note(splits++, schedule);
     } while (schedule.advance());
     return splits;
   }
@@ -65,21 +60,17 @@ struct Share {
 
 template <Problem kProblem, Tiling kTiling, KvLayout kLayout>
 WS_DEVICE void decode(const Queries& queries, const KvCache& cache, const Batch& batch,
-                      const Outputs& outputs, const Workspace& workspaces) {
+                      const Outputs& outputs, const Grid& grid) {
   using S = Shape<kProblem, kTiling>;
   using Loop = MainLoop<S, kLayout>;
   static_assert(sizeof(SharedStorage<S>) == S::kLdsBytes, "the planner's figure is wrong");
   SharedStorage<S>& shared = shared_memory<SharedStorage<S>>();
 
-  // Each member of a gang has a workspace of its own, one after the other.
-  const u32 earlier = S::gang_member() * workspaces.workgroups;
-  const Workspace workspace{static_cast<HalfPartial<S>*>(workspaces.partials) + 2 * earlier,
-                            workspaces.counters + earlier * kCounterStride, workspaces.workgroups,
-                            workgroup_y()};
+  const Place place = grid.place<S>();
+  const Workspace workspace = grid.workspace(place);
   if (batch.requests > 0) [[likely]] {
     const Scales<S> scales(queries, cache);
-    Schedule<S> schedule(batch, workspace.workgroups, workspace.rank, shared.schedule,
-                         [&] { shared.exchange.open(); });
+    Schedule<S> schedule(batch, place, shared.schedule, [&] { shared.exchange.open(); });
     if (!schedule.done()) [[likely]] {
       sync_workgroup();  // Shows all waves the mbarriers.
       const u32 splits = Loop{{queries, cache, scales, outputs, workspace, schedule, shared}}.run();
@@ -90,7 +81,7 @@ WS_DEVICE void decode(const Queries& queries, const KvCache& cache, const Batch&
     }
   }
   if (wave_index() < S::kWaves)
-    clear_padding<S>(outputs, batch, workspace.rank, workspace.workgroups);
+    clear_padding<S>(outputs, batch, workgroup_x(), grid.workgroups<S>());
 }
 
 }  // namespace ws::mla::wide

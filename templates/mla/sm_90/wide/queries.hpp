@@ -1,4 +1,4 @@
-// Brings a pass's queries to LDS, in the 16-bit type that the cache is multiplied in.
+// Brings a sweep's queries to LDS, in the 16-bit type that the cache is multiplied in.
 #pragma once
 
 #include "../../query.hpp"
@@ -12,8 +12,8 @@ template <class S, int kThreads>
 class QueryStager {
   using T = Tile<S::kKeyDim>;
   static constexpr bool kHalf = S::kKvDtype == Dtype::fp8_e4m3;
-  static constexpr int kStepRows = smaller(kThreads / 4, S::kPassRows);
-  static constexpr int kSteps = S::kPassRows / kStepRows;
+  static constexpr int kStepRows = smaller(kThreads / 4, S::kSweepRows);
+  static constexpr int kSteps = S::kSweepRows / kStepRows;
 
  public:
   // For bf16 queries and an FP8 cache, `scales` gets what each row was divided by.

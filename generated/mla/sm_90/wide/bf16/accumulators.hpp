@@ -9,8 +9,8 @@
 
 namespace ws::mla::wide {
 
-// A consumer lane has two rows of the pass.
-WS_DEVICE int pass_row(int own) {
+// A consumer lane has two rows of the sweep.
+WS_DEVICE int sweep_row(int own) {
   return wave_index() % kWarpgroupWaves * kGroupRows + lane_row() + 8 * own;
 }
 
@@ -42,12 +42,12 @@ class Accumulators {
     hold_registers(results_), hold_registers(probabilities);
   }
 
-  // To the output if the segment is a whole pass, or else to a partial. The loop stays rolled: it
+  // To the output if the segment is a whole sweep, or else to a partial. The loop stays rolled: it
   // often runs only once, and then fetching its code takes longer than running it.
   WS_DEVICE void store_rows(const Share<S>& share, const RowStats* stats) {
 #pragma unroll 1
     for (int own = 0; own < 2; ++own) {
-      store_row(share, pass_row(own), stats[pass_row(own)]);
+      store_row(share, sweep_row(own), stats[sweep_row(own)]);
 #pragma unroll
       for (f32x4& result : results_) result.x = result.z, result.y = result.w;
     }
@@ -76,7 +76,7 @@ class Accumulators {
 
     stats.sum += segment.request.poison;
     const float factor = stats.guard(fast_reciprocal(stats.sum * kBoost));
-    if (segment.is_whole_pass()) {
+    if (segment.is_whole_sweep()) {
       const u32 out_row = segment.first_out_row() + row;
       if (share.outputs.lse && exists && half == 0) share.outputs.lse[out_row] = stats.lse();
       store_chunks(share.outputs.out + u64(out_row) * S::kValueDim, factor, [](f32x4 a, f32x4 b) {

@@ -53,8 +53,8 @@ WS_DEVICE void qk(KvTile<S>& tile, TileDescriptor queries, typename Softmax<S>::
     issue_group(own, widen, [&] {
 #pragma unroll
       for (int step = 0; step < kPanelSteps; ++step) {
-        wgmma_half<S::kPassRows / 8, false>(own[step], queries.at(panel * kPanelTiles, step),
-                                            scores);
+        wgmma_half<S::kSweepRows / 8, false>(own[step], queries.at(panel * kPanelTiles, step),
+                                             scores);
       }
     });
   }
@@ -65,7 +65,7 @@ WS_DEVICE void qk(KvTile<S>& tile, TileDescriptor queries, typename Softmax<S>::
 // A wave has four chunks of channels, for all rows, and a lane two neighbouring channels of each.
 template <class S>
 class Accumulators {
-  static constexpr int kChunks = 4, kQuads = S::kPassRows / 8;
+  static constexpr int kChunks = 4, kQuads = S::kSweepRows / 8;
 
  public:
   WS_DEVICE void rescale(const RowValues<S>& factors) {
@@ -108,7 +108,7 @@ class Accumulators {
     hold(), hold_registers(values[0]), hold_registers(values[1]);
   }
 
-  // Once they are normalised: to the output if the segment is a whole pass, or else to a partial.
+  // Once they are normalised: to the output if the segment is a whole sweep, or else to a partial.
   WS_DEVICE void store_rows(const Share<S>& share) const {
     const Segment<S>& segment = share.segment();
     const auto for_rows = [&](auto store_row) {
@@ -123,7 +123,7 @@ class Accumulators {
           store_row(later_rows, channels(0), channels(2));
       }
     };
-    if (segment.is_whole_pass()) {
+    if (segment.is_whole_sweep()) {
       const u64 first_row = segment.first_out_row() + 2 * lane_quarter();
       bf16* out = share.outputs.out + first_row * S::kValueDim + wave_index() * kChunks * 16 +
                   2 * lane_row();

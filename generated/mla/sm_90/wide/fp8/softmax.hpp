@@ -13,10 +13,10 @@ namespace ws::mla::wide {
 
 constexpr u32 kQkBarrier = 1;  // For the warpgroup that computes QK.
 
-// A value for each row of a pass, in LDS.
+// A value for each row of a sweep, in LDS.
 template <class S>
 struct RowValues {
-  f32x2 pairs[S::kPassRows / 8][4];
+  f32x2 pairs[S::kSweepRows / 8][4];
 
   // For the rows of the lane's n-th f32x4, and for each of its elements.
   WS_DEVICE f32x2 pair(int n) const { return load<f32x2>(&pairs[n][lane_quarter()]); }
@@ -28,7 +28,7 @@ struct RowValues {
 
 template <class S>
 class Softmax {
-  static constexpr int kQuads = S::kPassRows / 8;
+  static constexpr int kQuads = S::kSweepRows / 8;
   // A row's probabilities are exp2(score - reference). References rise only when some probability
   // would exceed 2^15, and then leave each row's largest at 2^7 or more. So most tiles need neither
   // a reduction nor a rescaling.

@@ -1,10 +1,10 @@
-// The wide main loop for a bf16 cache. The pass's rows are wgmma's M. It has three warpgroups:
+// The wide main loop for a bf16 cache. The sweep's rows are wgmma's M. It has three warpgroups:
 //
 //   follower    PV of the lower channels; it releases a tile's second half
 //   leader      QK, the softmax, and PV of the upper channels; it releases the first half
 //   producers   copy KV tiles into a ring of two stages in LDS, half a tile at a time
 //
-// A pass's accumulators take half of all registers, which is why two warpgroups share PV. The
+// A sweep's accumulators take half of all registers, which is why two warpgroups share PV. The
 // leader hands each tile's probabilities to the follower through a ring of one stage.
 #pragma once
 
@@ -103,7 +103,7 @@ struct MainLoop {
   WS_DEVICE void lead(Accumulators<S>& acc) const {
     auto& exchange = share.shared.exchange;
     const auto visible = [&](int own) {
-      return share.segment().visible_tokens(pass_row(own)) - share.segment().first_token(0);
+      return share.segment().visible_tokens(sweep_row(own)) - share.segment().first_token(0);
     };
     Softmax softmax(share.scales.scores, {visible(0), visible(1)});
     u32x2 pages = fetch_pages(0);  // A tile ahead, or ptxas would load them late in QK.
@@ -145,7 +145,7 @@ struct MainLoop {
 #pragma unroll
     for (int own = 0; own < 2; ++own) {
       const RowStats stats = softmax.finish(own);
-      if (lane_quarter() == 0) exchange.stats[pass_row(own)] = stats;
+      if (lane_quarter() == 0) exchange.stats[sweep_row(own)] = stats;
     }
   }
 

@@ -1,4 +1,4 @@
-// The wide main loop for an FP8 cache. The pass's rows are wgmma's N. It has four warpgroups:
+// The wide main loop for an FP8 cache. The sweep's rows are wgmma's N. It has four warpgroups:
 //
 //   PV, twice   half of the channels each; they release a KV tile, and run the epilogue
 //   QK          stages the queries, and computes QK and the softmax
@@ -51,7 +51,7 @@ struct MainLoop {
 
   // Handed over at once, a tile's PV would compete with the next QK and then leave the tensor cores
   // idle during the softmax. 32 rows wait for memory instead, and want their stages back early.
-  static constexpr bool kHandsOverLate = S::kPassRows == 64;
+  static constexpr bool kHandsOverLate = S::kSweepRows == 64;
 
   const Share<S> share;
 
@@ -120,7 +120,7 @@ struct MainLoop {
 
       exchange.handoff.producer_acquire(item);
 #pragma unroll
-      for (int n = 0; n < S::kPassRows / 8; n += 2) {
+      for (int n = 0; n < S::kSweepRows / 8; n += 2) {
         stmatrix_x4(
             operands.probabilities[item.stage].at(0, chunk_offset(column, n + lane_index() / 16)),
             join(pack_half(scores[n]), pack_half(scores[n + 1])));
@@ -147,12 +147,12 @@ struct MainLoop {
     f32x2 factors;
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
-      const float scale = segment.is_whole_pass() ? share.scales.values : kPartialBoost;
+      const float scale = segment.is_whole_sweep() ? share.scales.values : kPartialBoost;
       factors[n] = stats[n].guard(scale * fast_reciprocal(Softmax<S>::divisor(stats[n])));
       const int row = Softmax<S>::own_row() + n;
       if (!is_first_wave() || row >= segment.rows()) continue;
       const float unit = share.scales.values * (1 / kPartialBoost);
-      if (!segment.is_whole_pass()) share.partial().stats[row] = {stats[n], {unit, unit}};
+      if (!segment.is_whole_sweep()) share.partial().stats[row] = {stats[n], {unit, unit}};
       else if (share.outputs.lse) share.outputs.lse[segment.first_out_row() + row] = stats[n].lse();
     }
     return factors;
