@@ -6,7 +6,12 @@ from ..output.amalgamation import HEADING
 
 _LITERAL = r"""R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])'"""
 _LITERAL_OR_COMMENT = re.compile(rf"{_LITERAL}|//[^\n]*|/\*.*?\*/", re.DOTALL)
-_LITERAL_OR_BLANK = re.compile(rf"{_LITERAL}|(?<=[,;]) | (?=\{{)", re.DOTALL)
+_DIRECTIVE_OR_HEADING = r"(?:#|//)(?:\\\n|[^\n])*"
+_OPERATOR = r"[-+*/%&|^!~?:<=>()\[\]{}]"
+# Two operators could join into another, and 0xE + 1 into one number.
+_BESIDE_OPERATOR = rf"(?<={_OPERATOR}) (?=\w)|(?<=[\w)\]])(?!(?<=[eEpP]) [-+]) (?={_OPERATOR})"
+_BLANK = rf"(?<=[,;]) | (?=\{{)|{_BESIDE_OPERATOR}"
+_LITERAL_OR_BLANK = re.compile(f"{_LITERAL}|{_DIRECTIVE_OR_HEADING}|{_BLANK}", re.DOTALL)
 
 
 def without_comments(source: str) -> str:

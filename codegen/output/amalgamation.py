@@ -11,6 +11,7 @@ HEADING = "// ======== "
 
 _PREAMBLE = ("//", "#pragma once", "#include")
 _MACRO = re.compile(r"(?m)^#define (\w+)")
+_EITHER = re.compile(r"(?m)^#if (\w+)\n((?:(?!#).*\n)*)#else\n((?:(?!#).*\n)*)#endif\n")
 _ENTRY = re.compile(r"(?m)^WS_KERNEL.* WS_ENTRY\((\w+)\)")
 
 
@@ -21,7 +22,8 @@ def amalgamate(
 ) -> str:
     """Each file once, after those that it includes, under a heading that names its template.
 
-    With `symbols`, a header of entry points is left out if it defines none of them.
+    With `symbols`, a header of entry points is left out if it defines none of them, and so
+    is the branch of an `#if` that a number in the kernel's file rules out.
     """
     lines: list[str] = []
     seen: set[Path] = set()
@@ -30,12 +32,22 @@ def amalgamate(
         lines += (f"#undef {macro}" for macro in macros)
         macros = _MACRO.findall(source.read_text(encoding="utf-8"))
         wanted = symbols and {symbol.removeprefix(f"{source.stem}_") for symbol in symbols}
-        lines += _lines(source, seen, wanted)
+        own = "\n".join(_lines(source, seen, wanted))
+        lines.append(_decided(own, source) if symbols else own)
         # Entry points that kernels share the text of stand once for each kernel.
         seen = {path for path in seen if "#pragma once" in path.read_text(encoding="utf-8")}
     text = "\n".join(lines)
     text = re.sub(f"(?m)(?<=^{HEADING}).*", lambda template: rename(template[0]), text)
     return re.sub(r"\n{3,}", "\n\n", text).strip()
+
+
+def _decided(text: str, source: Path) -> str:
+    numbers = dict(re.findall(r"(?m)^#define (\w+) (\d+)\b", source.read_text(encoding="utf-8")))
+
+    def branch(either: re.Match[str]) -> str:
+        return either[0] if either[1] not in numbers else either[2 + (numbers[either[1]] == "0")]
+
+    return _EITHER.sub(branch, text)
 
 
 def _lines(path: Path, seen: set[Path], wanted: Collection[str] | None) -> Iterator[str]:

@@ -108,6 +108,7 @@ def test_tiers_that_no_shape_launches_are_left_out():
     kernels = export("amd-moe-mxfp4").kernels
     assert "WS_ENTRY(down_large)" in kernels and "WS_ENTRY(down_huge)" not in kernels
     assert kernels.count("#define WS_SMALL") == kernels.count("#undef WS_SMALL") + 1
+    assert "#if WS_SMALL" not in kernels
 
 
 def test_comments_stay_only_while_they_fit(monkeypatch):
@@ -126,6 +127,11 @@ def test_comments_stay_only_while_they_fit(monkeypatch):
 def test_literals_keep_their_blanks():
     source = 'void f(int a, int b) {\n\n  asm("v_mov a, b; {");\n}'
     assert without_layout(source) == 'void f(int a,int b){\nasm("v_mov a, b; {");\n}'
+
+
+def test_blanks_stay_where_tokens_would_join():
+    source = "#define A (1 + b)\nint c = a - -b / *p + 0xE + (d) * e;"
+    assert without_layout(source) == "#define A (1 + b)\nint c=a- -b/ *p +0xE + (d)*e;"
 
 
 def test_only_comments_are_dropped():
