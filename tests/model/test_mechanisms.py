@@ -207,9 +207,10 @@ def test_busy_matrix_cores_lower_the_clock():
 
 
 def test_products_at_half_the_peak_rate_draw_half_the_power():
-    full, half = (model(s, 200, grid=120, block=256) for s in ("products", "half_rate_products"))
-    assert full.clock_ghz == MI355X.throttled_ghz
-    assert half.clock_ghz == MI355X.clock_ghz
+    half = model("half_rate_products", 200, grid=160, block=256)
+    full = model("products", 200, grid=80, block=256)
+    assert MI355X.throttled_ghz + 0.2 < half.clock_ghz < MI355X.clock_ghz - 0.2
+    assert half.clock_ghz == approx(full.clock_ghz, abs=0.08)
 
 
 def test_one_unit_writes_through_at_the_measured_rate():
