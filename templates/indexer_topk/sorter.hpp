@@ -22,10 +22,11 @@ class Sorter {
     for (u32 word = 0; word < kWords; ++word) {
       const Scan both = scan(counts[word], by_wave_[word]);
       const u32 between = earlier + both.total % 65536;
-      u32* to[2] = {list_ + earlier + both.before % 65536, list_ + between + both.before / 65536};
+      u32 to[2] = {earlier + both.before % 65536, between + both.before / 65536};
 #pragma unroll
       for (u32 n = 0; n < 8; ++n) {
-        if (row.items[8 * word + n] > cut) *to[n / 4]++ = position_of(row.items[8 * word + n]);
+        if (row.items[8 * word + n] > cut)
+          list_[to[n / 4]++] = position_of(row.items[8 * word + n]);
       }
       earlier = between + both.total / 65536;
     }

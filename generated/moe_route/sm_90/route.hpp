@@ -62,35 +62,40 @@ class Router {
     const u32 lane = lane_index();
     Element<kProblem.dtype> raw_logits[kHeld];
     Element<kProblem.bias_dtype> raw_bias[kHeld];
-    load_held(logits, raw_logits), load_held(bias, raw_bias);
+    load_held(logits, true, raw_logits), load_held(bias, bias, raw_bias);
     keep_order();  // The other arguments arrive, and the addresses are worked out, meanwhile.
     load_argument(scale), load_argument(weights), load_argument(ids);
-    const auto gate = load_gate(shared_experts);
+    u32 gate = load_gate(shared_experts);
     keep_order();
 
     float values[kHeld], scores[kHeld];
     for_held(
         [&](int j) { values[j] = exists(j) ? to_float<kProblem.dtype>(raw_logits[j]) : kNaN; });
-    score(values, scores);
+    score_all(values, scores);
     // Without a bias the logits give the order, and tell apart scores that round alike.
     u32 keys[kHeld];
     for_held([&](int j) {
-      const float biased = scores[j] + to_float<kProblem.bias_dtype>(raw_bias[j]);
-      keys[j] = order_key(bias ? biased : values[j]) & (exists(j) ? ~0u : 0);
+      const float merit =
+          (bias ? scores[j] : values[j]) + to_float<kProblem.bias_dtype>(raw_bias[j]);
+      keys[j] = order_key(merit) & (exists(j) ? ~0u : 0);
     });
     const Choice choice = choose(keys, scores, bias);
+    keep_order();
+    if constexpr (kProblem.shared_experts > 0) pin(gate);  // Nothing earlier may wait for it.
 
-    float weight = lane < kProblem.topk ? larger(choice.score, 0.0f) : 0;
+    const float score = larger(choice.score, 0.0f);  // Not NaN.
+    float weight = score * scale;
     if constexpr (kProblem.renormalize) {
       constexpr u32 kLanes = kProblem.topk <= 8 ? 8 : kProblem.topk <= 16 ? 16 : kWaveLanes;
+      const bool counts = kProblem.topk == kLanes || lane < kProblem.topk;
       // DeepSeek's own 1e-20, by which scores that are all 0 stay 0.
-      weight *= fast_reciprocal(reduce<kLanes>(weight, Sum()) + 1e-20f);
+      weight *= fast_reciprocal(reduce<kLanes>(counts ? score : 0, Sum()) + 1e-20f);
     }
     const bool is_shared = kProblem.shared_experts > 0 && lane >= kProblem.topk;
     float shared_weight = shared_experts.weight;
     if (shared_experts.gates) shared_weight = larger(sigmoid(to_float<kProblem.dtype>(gate)), 0.0f);
     constexpr u32 kColumns = kProblem.topk + kProblem.shared_experts;
-    Buffer(weights, 4 * kColumns).store(4 * lane, is_shared ? shared_weight : weight * scale);
+    Buffer(weights, 4 * kColumns).store(4 * lane, is_shared ? shared_weight : weight);
     Buffer(ids, 4 * (kProblem.shared_ids ? kColumns : kProblem.topk))
         .store(4 * lane, is_shared ? kProblem.experts + lane - kProblem.topk : choice.id);
   }
@@ -103,18 +108,15 @@ class Router {
     while (lanes * kGroups > kWaveLanes || (kGroups > 1 && lanes > 16)) lanes /= 2;
     return lanes;
   }();
-  // A *place* holds an expert, or nothing. Each lane has kHeld of them.
-  static constexpr int kHeld = ceil_div(kGroupSize, kGroupLanes);
-  static constexpr u32 kGroupPlaces = kHeld * kGroupLanes, kPlaces = kHeld * kWaveLanes;
+  static constexpr int kHeld = ceil_div(kGroupSize, kGroupLanes);  // By each lane, at most.
 
-  struct alignas(16) Shared {
-    float scores[kPlaces];
-    u32 sorted[kPlaces];  // Each lane's places, best first.
-  };
-
-  struct Choice {
+  struct alignas(8) Choice {
     u32 id;
     float score;
+  };
+
+  struct Shared {
+    Choice sorted[kHeld * kWaveLanes];  // Every lane's best expert, then its second best...
   };
 
   template <class Body>
@@ -126,28 +128,25 @@ class Router {
   static WS_DEVICE u32 group() { return lane_index() / kGroupLanes; }
   static WS_DEVICE u32 member(int j) { return lane_index() % kGroupLanes * kHeld + j; }
   static WS_DEVICE bool exists(int j) {
-    return kPlaces == kProblem.experts || (group() < kGroups && member(j) < kGroupSize);
+    return kWaveLanes * kHeld == kProblem.experts || (group() < kGroups && member(j) < kGroupSize);
   }
 
-  // Zero from a null row. Through a buffer, clang does not fuse 16-bit loads into misaligned ones.
+  // Zeros unless the row exists. Through a buffer, clang does not fuse 16-bit loads into misaligned
+  // ones.
   template <class T>
-  static WS_DEVICE T element(const void* row, u32 size, u32 index) {
-    return size ? Buffer(row, row ? size * sizeof(T) : 0).load<T>(index * sizeof(T)) : 0;
-  }
-
-  template <class T>
-  static WS_DEVICE void load_held(const void* row, T (&held)[kHeld]) {
-    for_held([&](int j) {
-      held[j] = element<T>(row, kProblem.experts, group() * kGroupSize + member(j));
-    });
+  static WS_DEVICE void load_held(const void* row, bool exists, T (&held)[kHeld]) {
+    const Buffer buffer(row, exists ? kProblem.experts * sizeof(T) : 0);
+    for_held(
+        [&](int j) { held[j] = buffer.load<T>((group() * kGroupSize + member(j)) * sizeof(T)); });
   }
 
   // That of this lane's column.
   static WS_DEVICE Element<kProblem.dtype> load_gate(SharedExperts experts) {
     using T = Element<kProblem.dtype>;
-    const T* row = static_cast<const T*>(experts.gates) + experts.first_gate;
-    const u32 index = lane_index() < kProblem.topk ? 0 : lane_index() - kProblem.topk;
-    return element<T>(row, kProblem.shared_experts, index);
+    if (kProblem.shared_experts == 0) return 0;
+    const Buffer row(static_cast<const T*>(experts.gates) + experts.first_gate,
+                     experts.gates ? kProblem.shared_experts * sizeof(T) : 0);
+    return row.load<T>((larger(lane_index(), kProblem.topk) - kProblem.topk) * sizeof(T));
   }
 
   template <u32 kLanes, class T, class Op>
@@ -157,7 +156,7 @@ class Router {
   }
 
   // A NaN stays one, and leaves the other scores alone.
-  static WS_DEVICE void score(const float (&values)[kHeld], float (&scores)[kHeld]) {
+  static WS_DEVICE void score_all(const float (&values)[kHeld], float (&scores)[kHeld]) {
     if constexpr (kProblem.scoring == Scoring::softmax) {
       // The clamps keep infinities from meeting: +infinity takes all, and -infinity nothing.
       float mine = -kLargestFloat, sum = 0;
@@ -178,32 +177,40 @@ class Router {
 
   // Lane r gets the r-th best expert.
   static WS_DEVICE Choice choose(u32 (&keys)[kHeld], const float (&scores)[kHeld], bool biased) {
-    Shared& shared = shared_memory<Shared>();
-    const u32 first = lane_index() * kHeld;
-    u32 places[kHeld];
-    for_held([&](int j) { places[j] = first + j; });
-    sort(keys, places);
-    for_held(
-        [&](int j) { shared.scores[first + j] = scores[j], shared.sorted[first + j] = places[j]; });
+    Choice* sorted = shared_memory<Shared>().sorted;
+    for_held([&](int j) {
+      u32 rank = j;
+      for_held([&](int other) {
+        if (other < j) rank -= keys[j] > keys[other];
+        if (other > j) rank += keys[other] > keys[j];
+      });
+      sorted[rank * kWaveLanes + lane_index()] = {group() * kGroupSize + member(j), scores[j]};
+    });
+    sort(keys);
     const bool kept = is_in_kept_group(keys, biased);
     for_held([&](int j) { keys[j] = kept ? keys[j] : 0; });
     const u32 winner = take_best(keys);
     sync_wave();
-    const u32 place = shared.sorted[winner];
-    return {place / kGroupPlaces * kGroupSize + place % kGroupPlaces, shared.scores[place]};
+    return sorted[winner];
   }
 
-  // Best first, as far as `topk` can reach. Only neighbours swap, so ties keep their order.
-  static WS_DEVICE void sort(u32 (&keys)[kHeld], u32 (&places)[kHeld]) {
+  // Largest first.
+  static WS_DEVICE void sort(u32 (&keys)[kHeld]) {
 #pragma unroll
-    for (int done = 0; done < smaller<int>(kHeld, larger(kProblem.topk, 2u)); ++done) {
+    for (int next = 1; next < kHeld; ++next) {
+      const u32 key = keys[next];
+      keys[next] = smaller(keys[next - 1], key);
 #pragma unroll
-      for (int j = kHeld - 1; j > done; --j) {
-        const u32 a = keys[j - 1], b = keys[j], first = places[j - 1], second = places[j];
-        keys[j - 1] = larger(a, b), places[j - 1] = b > a ? second : first;
-        keys[j] = smaller(a, b), places[j] = b > a ? first : second;
+      for (int j = next - 1; j > 0; --j) {  // The median of three, which is one instruction.
+        keys[j] = larger(smaller(keys[j - 1], keys[j]), smaller(larger(keys[j - 1], keys[j]), key));
       }
+      keys[0] = larger(keys[0], key);
     }
+  }
+
+  static WS_DEVICE u32 count_in_group(bool condition) {
+    const u32 lanes = ws::ballot(condition) >> group() * kGroupLanes;
+    return count_bits(lanes & ((1ull << kGroupLanes % 64) - 1));
   }
 
   // A group counts by the sum of its best two experts, or by its best.
@@ -212,7 +219,7 @@ class Router {
     const u32 first = reduce<kGroupLanes>(keys[0], Max()), spare = kHeld > 1 ? keys[1 % kHeld] : 0;
     const bool leads = keys[0] == first;
     const u32 next = reduce<kGroupLanes>(leads ? spare : keys[0], Max());
-    const u32 second = reduce<kGroupLanes>(u32(leads), Sum()) > 1 ? first : next;
+    const u32 second = count_in_group(leads) > 1 ? first : next;
     const u32 both = order_key(ordered_value(first) + ordered_value(second));
     const u32 merit = by_two && kGroupSize > 1 ? both : first;
     // A group's lanes share out the groups to compare it with.
@@ -221,14 +228,14 @@ class Router {
     for (u32 round = 0; round < ceil_div(kGroups, kGroupLanes); ++round) {
       const u32 other = round * kGroupLanes + lane_index() % kGroupLanes;
       const u32 theirs = shuffle(merit, other * kGroupLanes % kWaveLanes);
-      ahead += (other < kGroups) & (theirs + (other < group()) > merit);
+      ahead += count_in_group((other < kGroups) & (theirs >= merit + (other >= group())));
     }
-    return reduce<kGroupLanes>(ahead, Sum()) < kProblem.kept_groups;
+    return ahead < kProblem.kept_groups;
   }
 
   // Lane r gets where in `sorted` the r-th best is. Keys of 0 never win, as enough others exist.
   static WS_DEVICE u32 take_best(u32 (&keys)[kHeld]) {
-    u32 cursor = lane_index() * kHeld, winner = 0;
+    u32 cursor = lane_index(), winner = 0;
 #pragma unroll
     for (u32 round = 0; round < kProblem.topk; ++round) {
       const u32 lane = first_lane(keys[0] == wave_max(keys[0]));
@@ -238,7 +245,7 @@ class Router {
       });
       const u32 theirs = read_lane(cursor, lane);
       winner = lane_index() == round ? theirs : winner;
-      cursor += wins;
+      cursor += wins ? kWaveLanes : 0;
     }
     return winner;
   }
