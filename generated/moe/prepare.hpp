@@ -59,7 +59,11 @@ WS_DEVICE void quantize_x(const u8* x, u32 row_bytes, const u8* given_scales,
   unrolled<kOctets>([&](int i) {
     const u32 token = octet(i) / kRowOctets, column = octet(i) % kRowOctets * 8;
     const auto put = [&](auto operand) {
-      if (token < tokens) inputs.store(inputs.locate(token), column, operand);
+      if constexpr (kOctets > 1) {  // After a branch, the next octet would wait for these stores.
+        inputs.store(inputs.locate(token, token < tokens), column, operand);
+      } else if (token < tokens) {
+        inputs.store(inputs.locate(token), column, operand);
+      }
     };
     if constexpr (kProblem.takes_codes()) {
       put(loaded[i]);
