@@ -48,10 +48,10 @@ def _run_fp8_linear(package: ModuleType, call: Arguments) -> torch.Tensor:
 
 
 def _run_bf16_linear(package: ModuleType, call: Arguments) -> torch.Tensor:
-    x, weight = call["x"], call["weight"]
-    options = _gemm_options({**call, "shuffled": False})
-    y = _member(package, "bf16_gemm")(x.flatten(0, -2), weight, bias=call["bias"], **options)
-    return y.unflatten(0, x.shape[:-1])
+    x, options = call["x"], _gemm_options({**call, "shuffled": False})
+    rows = x.reshape(-1, x.shape[-1])
+    y = _member(package, "bf16_gemm")(rows, call["weight"], bias=call["bias"], **options)
+    return y.view(*x.shape[:-1], y.shape[1])
 
 
 def _member(module: ModuleType, name: str) -> Any:

@@ -108,7 +108,7 @@ class Router:
         if unknown := self.settings.skipped - set(self.summary.hooked):
             notes.append(f"WAVESMITH_SKIP names no hook with {', '.join(sorted(unknown))}")
         if os.environ.get(switch, "").lower() not in ("1", "true"):
-            notes.append(f"{switch}=1 is not set, and only calls that are meant for aiter reach us")
+            notes.append(f"{switch}=1 is not set, and most calls reach us only with it")
         self.summary.log(*notes)
 
     def _serve_first(self, operation: Operation, arguments: Arguments) -> Any:

@@ -57,6 +57,10 @@ class Supply:
         rehearsal = self._recording.Rehearsal()
         try:
             rehearsal.of(lambda: call(self.package))
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, LookupError, AttributeError) as error:  # As from a view that fails.
+            raise Refusal(f"its arguments are not as we expect: {error}") from None
         except (TypeError, ValueError) as error:
             if not (spec := _SPEC.search(str(error))):
                 raise Refusal(str(error)) from None

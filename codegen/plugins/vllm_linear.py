@@ -86,7 +86,8 @@ def _register_fp8(router: Router, registry: ModuleType) -> None:
     class WavesmithFp8BlockLinearKernel(theirs):
         def process_weights_after_loading(self, layer: Any) -> None:
             super().process_weights_after_loading(layer)
-            layer.weight.data = layer.weight.data.contiguous()  # vLLM pads most weights' rows.
+            if layer.weight.dtype == torch.float8_e4m3fn:  # vLLM pads the rows of most.
+                layer.weight.data = layer.weight.data.contiguous()
 
         def apply_weights(
             self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None, **options: Any

@@ -62,29 +62,43 @@ WS_DEVICE void quantize_groups(Fp8Input<kDtype> x, u32 rows, Fp8Output out) {
   if (chunk % kLanes == 0) out.write_scale(scale, row, rows, chunk / kLanes, x.row_chunks / kLanes);
 }
 
-// Needs a workgroup for each row. It reads the row twice, the second time from its own caches.
+// Needs a workgroup for each row. Its first 8,192 values wait in registers for the scale, and any
+// others are read twice.
 template <Fp8Rule kRule, dtypes::Dtype kDtype>
 WS_DEVICE void quantize_whole_rows(Fp8Input<kDtype> x, u32 rows, Fp8Output out) {
   using Quantizer = Fp8Quantizer<kRule>;
+  constexpr u32 kHeld = 2;
   static WS_SHARED float by_wave[kQuantizeThreads / kWaveLanes];
-  const u32 row = workgroup_x();
+  const u32 row = workgroup_x(), first_unheld = kHeld * kQuantizeThreads + thread_index();
   if (row >= rows) return;
 
-  f32x4 values[4];
+  f32x4 held[kHeld][4], values[4];
   float amax = 0;
-  for (u32 chunk = thread_index(); chunk < x.row_chunks; chunk += kQuantizeThreads) {
+#pragma unroll
+  for (u32 n = 0; n < kHeld; ++n) {
+    x.read(row, smaller(n * kQuantizeThreads + thread_index(), x.row_chunks - 1), held[n]);
+    amax = larger(amax, amax_of(held[n]));
+  }
+  for (u32 chunk = first_unheld; chunk < x.row_chunks; chunk += kQuantizeThreads) {
     x.read(row, chunk, values);
     amax = larger(amax, amax_of(values));
   }
   const Fp8Scale scale = Quantizer::scale_for(reduce_workgroup(amax, Max{}, by_wave));
   if (thread_index() == 0) out.write_scale(scale, row, rows, 0, 1);
 
-  for (u32 chunk = thread_index(); chunk < x.row_chunks; chunk += kQuantizeThreads) {
-    x.read(row, chunk, values);
+  const auto write = [&](u32 chunk, const f32x4(&quads)[4]) {
     u32x4 codes;
 #pragma unroll
-    for (int n = 0; n < 4; ++n) codes[n] = Quantizer::encode(values[n], scale);
-    store(out.codes + (u64(row) * x.row_chunks + chunk) * kFp8ChunkElems, codes);
+    for (int n = 0; n < 4; ++n) codes[n] = Quantizer::encode(quads[n], scale);
+    if (chunk < x.row_chunks) {
+      store(out.codes + (u64(row) * x.row_chunks + chunk) * kFp8ChunkElems, codes);
+    }
+  };
+#pragma unroll
+  for (u32 n = 0; n < kHeld; ++n) write(n * kQuantizeThreads + thread_index(), held[n]);
+  for (u32 chunk = first_unheld; chunk < x.row_chunks; chunk += kQuantizeThreads) {
+    x.read(row, chunk, values);
+    write(chunk, values);
   }
 }
 

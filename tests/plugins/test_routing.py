@@ -126,6 +126,13 @@ def test_vllms_cache_write_ignores_tokens_without_a_slot(start):
     assert is_served(hook(theirs, *arguments, "auto", torch.ones(()), skip_scale=True))
 
 
+def test_arguments_of_an_unforeseen_kind_stay_with_the_engine(start):
+    router, x = start(), torch.ones(2, 64, dtype=torch.bfloat16)
+    hook, theirs = router.around("fused_flatten_fp8_group_quant"), lambda x, group_size: THEIRS
+    assert not is_served(hook(theirs, x.tolist(), 32))
+    assert "not as we expect" in str(router.summary.left)
+
+
 def test_a_skipped_operation_stays_with_the_engine_and_a_misspelt_one_is_named(start, caplog):
     router = start(skipped=frozenset({"linear", "liner"}), strict=True)
     router.summary.hooked.append("linear")

@@ -90,6 +90,12 @@ def test_any_shape(options, rows, groups, is_strided):
     assert_exact(strided(x) if is_strided else x, **options)
 
 
+def test_a_row_longer_than_the_registers_hold():
+    x = make_values(2, 13_008)
+    x[0, -1] = x[1, 8191] = 1000
+    assert_exact(x, group_size=0)
+
+
 def test_leading_axes_count_as_rows():
     assert_exact(make_values(6, 512).view(2, 3, 512), layout="transposed")
 
