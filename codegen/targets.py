@@ -19,6 +19,7 @@ class Target:
     most_registers: int  # For one lane.
     dynamic_lds: bool  # Whether a launch must ask for the LDS behind `shared_memory`.
     clusters: bool = False  # Whether workgroups can be launched to share their LDS.
+    bulk_copies: bool = False  # Whether one lane can start a copy of a whole tile.
 
     @property
     def xcds(self) -> int:
@@ -57,6 +58,7 @@ SM_90 = Target(
     most_registers=255,
     dynamic_lds=True,
     clusters=True,
+    bulk_copies=True,
 )
 
 TARGETS = {target.name: target for target in [GFX950, SM_90]}

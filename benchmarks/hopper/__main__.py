@@ -69,9 +69,11 @@ def measure(row: Row, case: Case, failures: list[str]) -> report.Result:
     outputs = {name: entrant.call() for name, entrant in case.entrants.items()}
     result = report.Result(row.table, row.label, {}, {})
     for name, entrant in case.entrants.items():
-        error = result.errors[name] = relative_l2(outputs[name].reshape(expected.shape), expected)
-        if not error <= entrant.limit:
-            failures.append(f"{row.name}: {name} has an error of {error:.3g}, over {entrant.limit}")
+        if (limit := entrant.limit) is not None:
+            error = relative_l2(outputs[name].reshape(expected.shape), expected)
+            result.errors[name] = error
+            if not error <= limit:
+                failures.append(f"{row.name}: {name} has an error of {error:.3g}, over {limit}")
         holder = Holder(device, row.held) if row.held else None
         result.times[name] = time_on_gpu(entrant.call, device, beside=holder)
         if holder and holder.timed_out:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -12,13 +13,14 @@ from codegen.harness.mxfp4 import BLOCK
 
 OURS, FLASHMLA, CUBLAS = "wavesmith", "FlashMLA", "cuBLAS"
 HUMMING, HUMMING_FP8 = "Humming", "Humming FP8"
+READ = "read"  # A kernel that only reads the weights.
 FP8_LIMIT = 0.1  # On the error of a peer that rounds activations or probabilities to FP8.
 
 
 @dataclass(frozen=True)
 class Entrant:
-    call: Callable[[], torch.Tensor]
-    limit: float = 1e-2  # On its relative L2 error.
+    call: Callable[[], Any]
+    limit: float | None = 1e-2  # On its relative L2 error, unless it has no result.
 
 
 @dataclass(frozen=True)

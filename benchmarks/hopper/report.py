@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from .cases import OURS
+from .cases import CUBLAS, HUMMING, OURS
 
 
 class Result(NamedTuple):
@@ -34,6 +34,9 @@ def tables(results: Sequence[Result]) -> Iterator[str]:
             yield f"| {row.label} | {row.times[OURS]:.1f} |{cells}"
         means = (geometric_mean(row.ratios()[peer] for row in rows) for peer in peers)
         yield "| geometric mean | |" + "".join(f" | {mean:.2f} |" for mean in means)
+        if {HUMMING, CUBLAS} <= set(peers):
+            closest = (min(row.ratios()[peer] for peer in (HUMMING, CUBLAS)) for row in rows)
+            yield f"\nBeside the faster of {HUMMING} and {CUBLAS}: {geometric_mean(closest):.2f}"
         worst = (f"{name} {max(row.errors[name] for row in rows):.4f}" for name in rows[0].errors)
         yield f"\nLargest relative L2 error: {', '.join(worst)}"
 

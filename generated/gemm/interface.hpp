@@ -13,5 +13,9 @@ constexpr int kCounterThreads = 64;
 constexpr u32 kInOrder = 512;
 // The unit of the workgroups down.
 constexpr u32 kOneDown = 1024;
+// In a workgroup of `prepare`, whose waves take a K step each.
+constexpr int kPrepareThreads = 128;
+// So much gives its units the most LDS, which lets the GEMM start beside it.
+constexpr int kPrepareLdsBytes = 18432;
 
 }  // namespace ws::gemm

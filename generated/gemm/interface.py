@@ -14,6 +14,10 @@ COUNTER_THREADS = 64
 IN_ORDER = 512
 # The unit of the workgroups down.
 ONE_DOWN = 1024
+# In a workgroup of `prepare`, whose waves take a K step each.
+PREPARE_THREADS = 128
+# So much gives its units the most LDS, which lets the GEMM start beside it.
+PREPARE_LDS_BYTES = 18432
 
 
 class LinearArguments(NamedTuple):
@@ -33,3 +37,13 @@ class LinearArguments(NamedTuple):
     bias: torch.Tensor | None
     partials: torch.Tensor | None
     counters: torch.Tensor | None
+
+
+class PrepareArguments(NamedTuple):
+    a: torch.Tensor | None
+    a_scale: torch.Tensor | None
+    prepared: torch.Tensor | None
+    m: int
+    a_stride: int
+    a_scale_row_stride: int
+    a_scale_block_stride: int

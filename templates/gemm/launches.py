@@ -11,10 +11,20 @@ from .._device.interface import FP8_CHUNK_ELEMS, QUANTIZE_THREADS, QuantizeRowsA
 from .._device.mxfp4 import FLOAT_DTYPES, launch_mxfp4, row_bytes, shuffled_scales_shape
 from .._runtime import Backend, Launch, backend_for, checks
 from .._runtime.table import Kernel
-from .interface import COUNTER_STRIDE, COUNTER_THREADS, IN_ORDER, ONE_DOWN, LinearArguments
+from .interface import (
+    COUNTER_STRIDE,
+    COUNTER_THREADS,
+    IN_ORDER,
+    ONE_DOWN,
+    PREPARE_LDS_BYTES,
+    PREPARE_THREADS,
+    LinearArguments,
+    PrepareArguments,
+)
 from .kernels import KERNELS, Plan, Tiling
 from .operands import GROUP, MOST_SCALE_BYTES, Operand, check_results
 
+_STEP, _PATCH_ROWS = 128, 8  # What one wave prepares.
 _MOST_BANDS = 2**16 - 1
 _MOST_DOWN = 2**20  # Leaves room in `partition` for those that fill the last round.
 
@@ -44,14 +54,19 @@ def multiply(
         out = backend.output((m, n), FLOAT_DTYPES[out_dtype])
     if m == 0:
         return out
-    if kernel.plan.elastic[Plan._fields.index(span)]:
+    index = Plan._fields.index(span)
+    if is_prepared := kernel.plan.prepared[index] > 0:
+        grid, down, partition = _prepared_grid(backend, kernel.plan, index, m, n, k)
+        a = _prepared(backend, kernel, a)
+    elif kernel.plan.elastic[index]:
         grid, down, rows = _elastic_grid(backend, kernel.plan, tiling, m, n, k)
+        partition = down * ONE_DOWN + bool(batch_invariant) * IN_ORDER + rows
     else:
-        grid, down, rows = _fixed_grid(kernel.plan, tiling, m, n, k), -(-m // tiling.rows), 0
+        grid, down, partition = _fixed_grid(kernel.plan, tiling, m, n, k), -(-m // tiling.rows), 0
     partials = counters = None
     if tiling.splits > 1 and not kernel.plan.clusters:
         partials, counters = _split_k_workspace(backend, tiling, down, n)
-    if _quantizes(kernel) and not tiling.fused:
+    if _quantizes(kernel) and not (tiling.fused or is_prepared):
         a = quantized(backend, kernel, a.data)
     arguments = LinearArguments(
         a=a.data,
@@ -62,7 +77,7 @@ def multiply(
         m=m,
         a_stride=row_bytes("a", a.data),
         out_stride=row_bytes("out", out),
-        partition=rows and down * ONE_DOWN + bool(batch_invariant) * IN_ORDER + rows,
+        partition=partition,
         a_scale_row_stride=a.scale_strides[0],
         a_scale_block_stride=a.scale_strides[1],
         b_scale_row_stride=b.scale_strides[0],
@@ -72,7 +87,8 @@ def multiply(
         counters=counters,
     )
     symbol = f"{kernel.name}_{span}{'_plain' * plain_a_scale}"
-    backend.run(Launch(kernel.source, symbol, grid, tiling.threads, tiling.lds_bytes, arguments))
+    sizes = grid, tiling.threads, tiling.lds_bytes
+    backend.run(Launch(kernel.source, symbol, *sizes, arguments, starts_early=is_prepared))
     return out
 
 
@@ -100,6 +116,26 @@ def quantized(backend: Backend, kernel: Kernel[Plan], a: torch.Tensor) -> Operan
     grid = -(-m * k // (FP8_CHUNK_ELEMS * QUANTIZE_THREADS)), 1, 1
     backend.run(Launch(kernel.source, symbol, grid, QUANTIZE_THREADS, 0, arguments))
     return Operand(codes, scales, strides)
+
+
+def _prepared(backend: Backend, kernel: Kernel[Plan], a: Operand) -> Operand:
+    """The activations as `_device/matmul/sm_90/prepare.hpp` lays them out."""
+    m, steps = a.data.shape[0], 2 * -(-kernel.spec["k"] // (2 * _STEP))
+    down = -(-m // _PATCH_ROWS)
+    step_bytes = _STEP + 4 if kernel.spec["b_dtype"] == "fp8_e4m3" else 2 * _STEP
+    prepared = backend.scratch((steps * down, _PATCH_ROWS * step_bytes), torch.uint8)
+    arguments = PrepareArguments(
+        a=a.data,
+        a_scale=a.scales,
+        prepared=prepared,
+        m=m,
+        a_stride=row_bytes("a", a.data),
+        a_scale_row_stride=a.scale_strides[0],
+        a_scale_block_stride=a.scale_strides[1],
+    )
+    sizes = (down * -(-steps * 32 // PREPARE_THREADS), 1, 1), PREPARE_THREADS, PREPARE_LDS_BYTES
+    backend.run(Launch(kernel.source, f"{kernel.name}_prepare", *sizes, arguments))
+    return Operand(prepared)
 
 
 def _choose(
@@ -134,6 +170,27 @@ def _elastic_grid(
     _check_rows(m, k, min(_MOST_DOWN, 2**30 // tiling.threads // width) * tiling.rows)
     down, rows = Tiling.partition(m, tiling.rows, width, backend.compute_units)
     return (down * width + -down * width % plan.xcds, 1, 1), down, rows
+
+
+def _prepared_grid(
+    backend: Backend, plan: Plan, index: int, m: int, n: int, k: int
+) -> tuple[tuple[int, int, int], int, int]:
+    """A flat grid, the output tiles down, and the rows of each."""
+    tiling: Tiling = getattr(plan, Plan._fields[index])
+    short_rows, is_persistent = plan.prepared[index], plan.persistent[index]
+    width = -(-n // tiling.cols) * tiling.splits
+    _check_rows(m, k, 2**30 // width * short_rows)
+    # Clusters leave some units idle, so those go by the round that was planned.
+    at_once = backend.compute_units if tiling.splits == 1 else tiling.band * width
+
+    def time(rows: int) -> int:
+        """Widening a tile's weights takes as long as multiplying them by about 32 more rows."""
+        groups = -(-m // rows) * width
+        return -(-groups // at_once) * (rows + 32)
+
+    rows = min(tiling.rows, short_rows, key=time)
+    down = -(-m // rows)
+    return (min(down * width, at_once) if is_persistent else down * width, 1, 1), down, rows
 
 
 def _check_rows(m: int, k: int, most_for_grid: int) -> None:

@@ -67,13 +67,6 @@ def test_any_shape_decodes_in_one_launch_and_one_pass(tiles, pairs, layout):
         assert tiling.fused and tiling.rows >= tiling.range.most_m
 
 
-@settings(max_examples=5)
-@given(st.integers(1, 2048), st.integers(1, 512))
-def test_any_shape_decodes_in_one_launch_on_sm_90(tiles, pairs):
-    spec = GemmSpec(n=16 * tiles, k=64 * pairs, layout="shuffled")
-    assert all(tiling.fused for tiling in plan(spec, GemmHints(), SM_90).tilings[:4])
-
-
 @settings(max_examples=15)
 @given(st.integers(1, 2048), st.integers(1, 1024), st.sampled_from(["bf16", "mxfp4"]))
 def test_any_shape_can_be_batch_invariant_with_the_key_or_without(tiles, blocks, a_dtype):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -18,6 +19,7 @@ from .spec import GemmHints, GemmSpec, TilingHints
 from .tiling import RANGES, TILE, Range, Tiling
 
 TILINGS: dict[str, type[Tiling]] = {"gfx950": Gfx950Tiling, "sm_90": Sm90Tiling}
+_COST = operator.methodcaller("cost")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class GemmPlan:
             **rows,
             ends=self.ends,
             elastic=tuple(int(t.elastic) for t in self.tilings),
+            prepared=tuple(t.short_rows for t in self.tilings),
+            persistent=tuple(int(t.is_persistent) for t in self.tilings),
             xcds=target.xcds,
             clusters=target.clusters,
             invariant=self._invariant(),
@@ -100,6 +104,9 @@ def ranked(spec: GemmSpec, hints: TilingHints, target: Target, span: Range) -> I
 
 @functools.cache
 def _best(spec: GemmSpec, hints: TilingHints, target: Target, span: Range) -> Tiling:
+    if hints.prepared and not TILINGS[target.name].allows_prepared(span, hints):
+        remedy = "only the ranges of sm_90 past M = 32 can be prepared, and not if fused"
+        raise Unplannable(Objection(span.name, remedy))
     if hints.elastic:
         if not TILINGS[target.name].allows_elastic(span):
             remedy = f"only gfx950's ranges past M = {READ_ONCE_M} can be elastic; remove that hint"
@@ -116,7 +123,7 @@ def _by_cost(spec: GemmSpec, hints: TilingHints, target: Target, span: Range) ->
     kind = TILINGS[target.name]
     if hints.elastic:
         return elastic.by_cost(spec, target, span, hints) if kind.allows_elastic(span) else iter(())
-    by_cost = sorted(kind.candidates(spec, target, span, hints), key=kind.cost)
+    by_cost = sorted(kind.candidates(spec, target, span, hints), key=_COST)
     staged = (t if hints.stages else t.with_stages_that_fit() for t in by_cost)
-    leaders = sorted(itertools.islice(staged, kind.RANKED_WITH_STAGES), key=kind.cost)
+    leaders = sorted(itertools.islice(staged, kind.RANKED_WITH_STAGES), key=_COST)
     return itertools.chain(leaders, staged)

@@ -1,23 +1,28 @@
-"""What a tiling takes on sm_90, where both operands are widened to bf16."""
+"""What a tiling takes on sm_90. `_device/matmul/sm_90` has the terms."""
 
+import itertools
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar
 
 from ...arithmetic import ceil_div, round_up
 from ...family import Objection
-from ...planning import Footprint
-from ...targets import SM_90_CLUSTERS
-from .tiling import MXFP4_BYTES, STEP, TILE, Tiling
+from ...planning import Footprint, hinted
+from ...targets import SM_90_CLUSTERS, Target
+from . import sm_90_cost
+from .formats import MXFP4
+from .spec import GemmSpec, TilingHints
+from .tiling import STEP, TILE, Range, Tiling, in_order_if_invariant
 
 _HALF = TILE // 2
-_WORKING_REGISTERS = 12
-_ALIGNMENT = 1024  # Of the tiles that the tensor cores read.
-
-# Round figures for ranking tilings, in microseconds and bytes.
-_LAUNCH, _TRIP = 1.5, 0.6
-_CYCLE = 1 / 1980
-_CHIP_HBM_RATE, _UNIT_RATE, _CLUSTER_RATE = 2.8e6, 70e3, 40e3
-# Cycles of one SIMD: to widen 16 x 16 weights, to multiply them by 8 rows, and for a patch.
-_WIDEN_CYCLES, _MMA_CYCLES, _PATCH_CYCLES, _QUANTIZE_CYCLES = 16, 4, 280, 100
+_WORKING_REGISTERS = 20
+_TILE_BYTES = 1024  # Of the swizzled tiles that the tensor cores read, and their alignment.
+_PREPARED_M = 64  # From here on, a launch of their own may prepare the activations.
+_SHORTENED_M = 256  # From here on a range is wide, and its tiling gets a shorter form.
+# A consumer's registers by the number of waves, once the producers have given theirs.
+_PREPARED_REGISTERS = {4: 255, 8: 232, 12: 160, 16: 112}
+_PREPARED_HEIGHTS = (32, 64, 96, 128, 160, 176, 192, 224, 256)
+_MOST_WEIGHT_STAGES = 12
 
 
 class Sm90Tiling(Tiling):
@@ -25,6 +30,27 @@ class Sm90Tiling(Tiling):
     BYTES_IN_FLIGHT = 192 * 1024
     MOST_STAGES = 8
     STAGGERS = False
+    PAIRS_STEPS = False
+
+    @classmethod
+    def candidates(
+        cls, spec: GemmSpec, target: Target, span: Range, hints: TilingHints
+    ) -> Iterator[Tiling]:
+        """A launch that only quantises is always slower than one that prepares, so needs a hint."""
+        hints = in_order_if_invariant(spec, hints)
+        if not hints.prepared:
+            fused = spec.quantizes if hints.fused is None else hints.fused
+            yield from super().candidates(spec, target, span, replace(hints, fused=fused))
+        # Up to 64 rows, only MXFP4's conversions are slow enough to be worth a second launch.
+        pays = span.planned_m > _PREPARED_M or spec.a_format is MXFP4
+        if (pays if hints.prepared is None else hints.prepared) and cls.allows_prepared(
+            span, hints
+        ):
+            yield from PreparedTiling.candidates(spec, target, span, hints)
+
+    @classmethod
+    def allows_prepared(cls, span: Range, hints: TilingHints) -> bool:
+        return not hints.fused and span.planned_m >= _PREPARED_M
 
     @staticmethod
     def heights(m: int) -> list[int]:
@@ -50,10 +76,28 @@ class Sm90Tiling(Tiling):
         return self.row_halves * self.k_tile // STEP
 
     @property
+    def multiplies_fp8(self) -> bool:
+        return self.spec.b_format.bits == 8
+
+    @property
     def producers(self) -> int:
         """One for each SIMD, or two if there are the work and the registers for them."""
-        fit = self._registers() <= self.target.register_budget(self.waves + 8)
+        fit = self._registers() < self.target.register_budget(self.waves + 8)
         return 8 if self.patches >= 8 and fit else 4
+
+    @property
+    def row_stage_bytes(self) -> int:
+        sides = 1 if self.multiplies_fp8 and not self.fused else 2
+        scales = 4 * _HALF * self.patches * self.multiplies_fp8
+        return self.patches * sides * _TILE_BYTES + round_up(scales, _TILE_BYTES)
+
+    @property
+    def weight_stage_bytes(self) -> int:
+        """Of all waves."""
+        form, tiles = self.spec.b_format, max(self.col_tiles, 1)  # With none, it is refused.
+        scales = 256 * tiles * ceil_div(self.steps, 2) if form is MXFP4 else 128
+        codes = tiles * self.steps * TILE * STEP * form.bits // 8
+        return self.waves * (codes + scales * bool(form.scale_elems))
 
     @property
     def exchange_bytes(self) -> int:
@@ -66,57 +110,138 @@ class Sm90Tiling(Tiling):
         return 4 * _HALF * TILE * shares * (self.splits - 1)
 
     @property
+    def _split_k_bytes(self) -> int:
+        return round_up(self.received_bytes + 8, _TILE_BYTES) if self.splits > 1 else 0
+
+    @property
     def footprint(self) -> Footprint:
-        weights = self.col_tiles * (self.steps * 4 * 288 + ceil_div(self.steps, 2) * 256)
-        stage = 2 * _HALF * STEP * self.patches + self.waves * weights
+        stage = self.row_stage_bytes + self.weight_stage_bytes
         ring = min(max(self.stages, 2), self.k_tiles) * stage
-        stages = round_up(max(ring, self.exchange_bytes), _ALIGNMENT) + _ALIGNMENT  # And mbarriers
-        received = round_up(self.received_bytes + 8, _ALIGNMENT) if self.splits > 1 else 0
-        return Footprint(stages + received, self._registers())
+        stages = (
+            round_up(max(ring, self.exchange_bytes), _TILE_BYTES) + _TILE_BYTES
+        )  # And mbarriers
+        return Footprint(stages + self._split_k_bytes, self._registers())
 
     def _registers(self) -> int:
         """A count of a consumer's arrays. Only _WORKING_REGISTERS is fitted, to nvcc 13."""
-        accumulators = 4 * self.row_halves * self.col_tiles
-        # Two blocks and their scales for each K step, two addresses, and two widened wgmma groups.
-        weights = self.col_tiles * (9 * self.steps + 2) + 32
-        return round_up(accumulators + weights + _WORKING_REGISTERS, 8)
+        form, sums = self.spec.b_format, 4 * self.row_halves
+        # For each column tile, the codes and scale of each K step, and two addresses.
+        weights = self.col_tiles * ((2 * form.bits + 1) * self.steps + 2)
+        # Two widened wgmma groups, or the sums of one K step.
+        passing = 32 if form is MXFP4 else sums * self.multiplies_fp8
+        return round_up(self.col_tiles * sums + weights + passing + _WORKING_REGISTERS, 8)
 
     def objections(self) -> Iterator[Objection]:
-        if self.spec.product != "mxfp4":
-            yield Objection("", "sm_90 multiplies only MXFP4 by MXFP4")
-        elif self.splits not in SM_90_CLUSTERS:
+        key = self.range.name
+        if self.splits not in SM_90_CLUSTERS:
             remedy = f"splits form a cluster, which has at most {max(SM_90_CLUSTERS)} workgroups"
-            yield Objection(self.range.name, remedy)
+            yield Objection(key, remedy)
         elif self.waves % (self.slices * self.target.group_waves):
             remedy = "a warpgroup multiplies together, so waves / slices must be a multiple of 4"
-            yield Objection(self.range.name, remedy)
+            yield Objection(key, remedy)
+        elif self.multiplies_fp8 and self.rows > 128:
+            yield Objection(key, "FP8 weights take at most 128 rows")
         else:
             yield from super().objections()
 
     def cost(self) -> float:
-        spec, m, simds = self.spec, self.range.planned_m, self.target.simds
-        parts = ceil_div(m, self.rows) * ceil_div(spec.n, self.cols)
-        rounds = ceil_div(parts, SM_90_CLUSTERS.get(self.splits, 1))
-        memory = max(
-            self.k_tile_bytes * self.k_tiles / _UNIT_RATE,
-            spec.n * spec.k * MXFP4_BYTES / _CHIP_HBM_RATE / rounds,
-        )
+        return sm_90_cost.time(self)
 
-        # On an H100, widening, MMAs and the producers' work add up rather than overlap. The factors
-        # after them stand for latency, which few waves cannot hide.
-        tiles = self.cols * self.k_tile / TILE**2 / simds
-        multiplying = tiles * (_WIDEN_CYCLES + self.row_halves * _MMA_CYCLES)
-        producing = ceil_div(self.patches, simds) * (_PATCH_CYCLES + self.fused * _QUANTIZE_CYCLES)
-        busy = multiplying * (1 + 1 / self.waves) + producing * (1 + 1.5 / self.producers)
-        compute = self.k_tiles * busy * _CYCLE
-        loop = max(memory, compute) + min(memory, compute) / self.k_tiles
 
-        ending = (self.exchange_bytes / 2 + 2 * self.rows * self.cols / self.splits) / _UNIT_RATE
-        merging = (self.splits > 1) * _TRIP + self.received_bytes / _CLUSTER_RATE
-        total = rounds * (2 * _TRIP + loop + ending + merging)
-        if spec.quantizes and not self.fused:
-            total += _LAUNCH + _TRIP + m * spec.k * (2 + MXFP4_BYTES) / _CHIP_HBM_RATE
-        return total
+class PreparedTiling(Sm90Tiling):
+    """A launch before it prepares the activations. Without slices and splits, it is persistent."""
+
+    prepared: ClassVar[bool] = True
+
+    @classmethod
+    def candidates(
+        cls, spec: GemmSpec, target: Target, span: Range, hints: TilingHints
+    ) -> Iterator[Tiling]:
+        m = span.planned_m
+        heights = [rows for rows in _PREPARED_HEIGHTS if min(m / 4, 64) <= rows <= m]
+        for rows, waves in itertools.product(
+            hinted(hints.rows, heights), hinted(hints.waves, (4, 8, 12, 16))
+        ):
+            down, is_low = ceil_div(m, rows), rows <= 64
+            slicings = [s for s in (1, 2, 3, 4) if waves % (4 * s) == 0 and s * rows <= 256]
+            for slices, tiles in itertools.product(
+                hinted(hints.slices, slicings[: 4 if m <= 1024 else 1] or [1]),
+                (1, 2) if not hints.cols else (1,),
+            ):
+                cols = hints.cols or TILE * tiles * max(waves // slices, 1)
+                count = down * ceil_div(spec.n, cols)
+                counts = [1, *(s for s in cls.SPLIT_COUNTS if count <= SM_90_CLUSTERS[s])]
+                for splits, steps in itertools.product(
+                    hinted(hints.splits, counts), hinted(hints.steps, (1, 2) if is_low else (1,))
+                ):
+                    stages, band = hints.stages or 0, hints.band or min(down, 8)
+                    sizes = (rows, cols, waves, slices, steps, stages, splits, band)
+                    yield cls(spec, target, span, *sizes, stagger=False, fused=False)
+
+    @property
+    def is_persistent(self) -> bool:
+        return self.slices * self.splits == 1
+
+    @property
+    def producers(self) -> int:
+        return self.target.group_waves
+
+    @property
+    def short_rows(self) -> int:
+        is_wide = self.range.planned_m >= _SHORTENED_M
+        return min(self.rows, round_up(self.rows // 2, TILE)) if is_wide else self.rows
+
+    @property
+    def staged(self) -> bool:
+        """Whether the output leaves by way of LDS."""
+        return self.is_persistent and self.spec.out_dtype != "fp32" and self.rows % TILE == 0
+
+    @property
+    def _other_bytes(self) -> int:
+        """Beside the rings: their mbarriers, and what the output needs."""
+        staging = round_up(4 * TILE * (self.cols + 2 * self.waves), _TILE_BYTES)
+        return _TILE_BYTES + (staging if self.staged else self._split_k_bytes)
+
+    @property
+    def _ring_room(self) -> int:
+        return self.target.lds_bytes - self._other_bytes
+
+    @property
+    def _most_stages(self) -> int:
+        return max(self.k_tiles, 4) if self.is_persistent and self.rows >= 64 else self.k_tiles
+
+    @property
+    def weight_stages(self) -> int:
+        """As many as fit beside the activations' stages."""
+        fit = (self._ring_room - self.stages * self.row_stage_bytes) // self.weight_stage_bytes
+        return min(max(fit, 2), self._most_stages, _MOST_WEIGHT_STAGES)
+
+    def with_stages_that_fit(self) -> Tiling:
+        """Activations come from L2, so four stages of them do until the weights have theirs."""
+        weights = min(self._most_stages, _MOST_WEIGHT_STAGES) * self.weight_stage_bytes
+        beside_all = (self._ring_room - weights) // self.row_stage_bytes
+        beside_two = (self._ring_room - 2 * self.weight_stage_bytes) // self.row_stage_bytes
+        stages = max(beside_all, min(beside_two, 4), 2)
+        return replace(self, stages=min(stages, self._most_stages, self.MOST_STAGES))
+
+    @property
+    def footprint(self) -> Footprint:
+        rings = self.stages * self.row_stage_bytes + self.weight_stages * self.weight_stage_bytes
+        lds_bytes = round_up(max(rings, self.exchange_bytes), _TILE_BYTES) + self._other_bytes
+        return Footprint(lds_bytes, self._registers())
+
+    def objections(self) -> Iterator[Objection]:
+        if self.rows < _HALF:
+            yield Objection(self.range.name, f"a prepared tiling has at least {_HALF} rows")
+        elif round_up(self.spec.k, 2 * STEP) % self.k_tile:
+            remedy = "slices x steps must divide the K steps, rounded up to an even number"
+            yield Objection(self.range.name, remedy)
+        else:
+            yield from super().objections()
+
+    @property
+    def register_budget(self) -> int:
+        return _PREPARED_REGISTERS[self.waves]
 
 
 HopperTiling = Sm90Tiling  # Its released name.

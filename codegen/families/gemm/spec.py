@@ -130,7 +130,7 @@ class GemmWorkload(Workload):
 class TilingHints:
     """Any of the fields of one tiling. The planner chooses the others."""
 
-    rows: Annotated[int | None, Choice(4, 8, 16, 32, 64, 96, 128, 160, 192, 224, 256)] = None
+    rows: Annotated[int | None, Choice(4, 8, 16, 32, 64, 96, 128, 160, 176, 192, 224, 256)] = None
     cols: Annotated[int | None, Integer(16, 1024, multiple_of=16)] = None
     waves: Annotated[int | None, Integer(1, 16)] = None
     slices: Annotated[int | None, Integer(1, 16)] = None
@@ -141,6 +141,7 @@ class TilingHints:
     stagger: Annotated[bool | None, Flag()] = None
     fused: Annotated[bool | None, Flag()] = None
     elastic: Annotated[bool | None, Flag()] = None
+    prepared: Annotated[bool | None, Flag()] = None
 
     def __str__(self) -> str:
         given = (f"{key} = {value}" for key, value in vars(self).items() if value is not None)

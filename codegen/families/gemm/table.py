@@ -38,6 +38,9 @@ class Plan(NamedTuple):
     large: Tiling
     ends: tuple[int, ...] = (4, 16, 32, 64, 256, 1024)
     elastic: tuple[int, ...] = (0,) * 7  # Whether each tiling's `rows` is only the most.
+    # Unless 0, a launch before prepares the activations, and these rows may replace a tiling's.
+    prepared: tuple[int, ...] = (0,) * 7
+    persistent: tuple[int, ...] = (0,) * 7  # Whether a workgroup takes several output tiles.
     xcds: int = 1
     clusters: bool = False  # Whether splits meet in each other's LDS, and need no workspace.
     invariant: int = -1  # The index of the tiling that serves batch-invariant calls, if one can.

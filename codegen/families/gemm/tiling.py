@@ -52,6 +52,8 @@ class Tiling(ABC):
     BYTES_IN_FLIGHT: ClassVar[int]  # What the stages should hold together.
     MOST_STAGES: ClassVar[int]
     STAGGERS: ClassVar[bool]
+    PAIRS_STEPS: ClassVar[bool] = True  # Whether a K tile must hold whole tiles of MX scales.
+    prepared: ClassVar[bool] = False
     RANKED_WITH_STAGES: ClassVar[int] = 0  # So many are ranked again, if stages change the cost.
 
     spec: GemmSpec
@@ -137,6 +139,10 @@ class Tiling(ABC):
     def allows_elastic(cls, span: Range) -> bool:
         return False
 
+    @classmethod
+    def allows_prepared(cls, span: Range, hints: TilingHints) -> bool:
+        return False
+
     @property
     def may_be_elastic(self) -> bool:
         return self.allows_elastic(self.range)
@@ -156,6 +162,19 @@ class Tiling(ABC):
     @property
     def producers(self) -> int:
         """Further waves, which only prepare activations."""
+        return 0
+
+    @property
+    def register_budget(self) -> int:
+        return min(_MOST_VECTOR_REGISTERS, self.target.register_budget(self.waves + self.producers))
+
+    @property
+    def is_persistent(self) -> bool:
+        return False
+
+    @property
+    def short_rows(self) -> int:
+        """If it is prepared, the fewer rows that a launch may give each workgroup."""
         return 0
 
     @property
@@ -193,7 +212,7 @@ class Tiling(ABC):
             yield Objection(
                 key, "slices must divide waves, and waves / slices must divide cols / 16"
             )
-        elif self.k_tile % (2 * STEP) and self.spec.a_format.is_mx:
+        elif self.k_tile % (2 * STEP) and self.spec.a_format.is_mx and self.PAIRS_STEPS:
             yield Objection(key, "slices x steps must be even")
         elif (self.splits - 1) * self.k_tiles * self.k_tile >= k:
             yield Objection(
@@ -202,9 +221,7 @@ class Tiling(ABC):
         else:
             yield from self.footprint.objections(
                 self.target,
-                min(
-                    _MOST_VECTOR_REGISTERS, self.target.register_budget(self.waves + self.producers)
-                ),
+                self.register_budget,
                 lds=Objection(key, "use fewer rows, slices or steps"),
                 registers=Objection(key, "use fewer rows, cols, steps or stages"),
             )

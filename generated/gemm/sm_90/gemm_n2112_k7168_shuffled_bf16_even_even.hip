@@ -2,27 +2,26 @@
 // Template: templates/gemm/kernel.hip.j2
 // Spec: gemm/leaderboard.toml
 #include "../../targets/sm_90.hpp"
-#include "epilogue.hpp"
-#include "../linear.hpp"
+#include "prepared.hpp"
 #define WS_NAME gemm_n2112_k7168_shuffled_bf16_even_even
 namespace ws::gemm::WS_NAME {
 constexpr Problem kProblem{.n = 2112, .k = 7168, .layout = Layout::shuffled, .bias = false,
     .a_dtype = Dtype::bf16, .out_dtype = Dtype::bf16,
     .scale_rule = ScaleRule::even, .ties = Ties::even};
 constexpr Tiling kM4{.rows = 8, .cols = 64, .waves = 16, .slices = 4, .steps = 1,
-    .stages = 5, .splits = 3, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 157696};
-constexpr Tiling kM16{.rows = 16, .cols = 128, .waves = 16, .slices = 2, .steps = 1,
-    .stages = 5, .splits = 6, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 162816};
+    .stages = 5, .splits = 3, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 147456};
+constexpr Tiling kM16{.rows = 16, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
+    .stages = 5, .splits = 6, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 142336};
 constexpr Tiling kM32{.rows = 32, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
-    .stages = 5, .splits = 6, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 201728};
-constexpr Tiling kM64{.rows = 32, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 4, .splits = 4, .band = 2, .fused = 1, .producers = 8, .lds_bytes = 208896};
-constexpr Tiling kM256{.rows = 64, .cols = 256, .waves = 16, .slices = 1, .steps = 2,
-    .stages = 2, .splits = 3, .band = 4, .fused = 1, .producers = 4, .lds_bytes = 193536};
-constexpr Tiling kM1024{.rows = 32, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 4, .splits = 1, .band = 8, .fused = 0, .producers = 8, .lds_bytes = 189440};
-constexpr Tiling kLarge{.rows = 128, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 2, .splits = 1, .band = 8, .fused = 0, .producers = 4, .lds_bytes = 193536};
+    .stages = 5, .splits = 6, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 191488};
+constexpr PreparedTiling kM64{.rows = 64, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
+    .stages = {4, 3}, .splits = 6, .band = 1, .short_rows = 64, .staged = 0, .lds = 216064};
+constexpr PreparedTiling kM256{.rows = 128, .cols = 64, .waves = 8, .slices = 2, .steps = 1,
+    .stages = {2, 8}, .splits = 2, .band = 2, .short_rows = 64, .staged = 0, .lds = 231424};
+constexpr PreparedTiling kM1024{.rows = 176, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
+    .stages = {2, 4}, .splits = 2, .band = 6, .short_rows = 96, .staged = 0, .lds = 221184};
+constexpr PreparedTiling kLarge{.rows = 176, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
+    .stages = {4, 2}, .splits = 1, .band = 8, .short_rows = 96, .staged = 1, .lds = 226304};
 }  // namespace ws::gemm::WS_NAME
 #include "entries/linear.hpp"
 #include "entries/quantize.hpp"

@@ -2,27 +2,26 @@
 // File: gemm/sm_90/gemm_n2880_k1440_shuffled_fp16_even_even_bias_to_fp16_invariant.hip
 // Spec: gemm/variants.toml
 #include "../../targets/sm_90.hpp"
-#include "epilogue.hpp"
-#include "../linear.hpp"
+#include "prepared.hpp"
 #define WS_NAME gemm_n2880_k1440_shuffled_fp16_even_even_bias_to_fp16_invariant
 namespace ws::gemm::WS_NAME {
 constexpr Problem kProblem{.n = 2880, .k = 1440, .layout = Layout::shuffled, .bias = true,
     .a_dtype = Dtype::fp16, .out_dtype = Dtype::fp16,
     .scale_rule = ScaleRule::even, .ties = Ties::even};
 constexpr Tiling kM4{.rows = 8, .cols = 64, .waves = 4, .slices = 1, .steps = 4,
-    .stages = 3, .splits = 1, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 87040};
+    .stages = 3, .splits = 1, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 80896};
 constexpr Tiling kM16{.rows = 8, .cols = 64, .waves = 4, .slices = 1, .steps = 4,
-    .stages = 3, .splits = 1, .band = 2, .fused = 1, .producers = 4, .lds_bytes = 87040};
-constexpr Tiling kM32{.rows = 16, .cols = 64, .waves = 4, .slices = 1, .steps = 2,
-    .stages = 6, .splits = 1, .band = 2, .fused = 1, .producers = 4, .lds_bytes = 111616};
-constexpr Tiling kM64{.rows = 16, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
-    .stages = 6, .splits = 1, .band = 4, .fused = 1, .producers = 4, .lds_bytes = 173056};
-constexpr Tiling kM256{.rows = 32, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 4, .splits = 1, .band = 8, .fused = 1, .producers = 8, .lds_bytes = 189440};
-constexpr Tiling kM1024{.rows = 128, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 2, .splits = 1, .band = 8, .fused = 0, .producers = 4, .lds_bytes = 193536};
-constexpr Tiling kLarge{.rows = 128, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 2, .splits = 1, .band = 8, .fused = 0, .producers = 4, .lds_bytes = 193536};
+    .stages = 3, .splits = 1, .band = 2, .fused = 1, .producers = 4, .lds_bytes = 80896};
+constexpr Tiling kM32{.rows = 16, .cols = 64, .waves = 4, .slices = 1, .steps = 4,
+    .stages = 3, .splits = 1, .band = 2, .fused = 1, .producers = 8, .lds_bytes = 105472};
+constexpr Tiling kM64{.rows = 32, .cols = 64, .waves = 4, .slices = 1, .steps = 4,
+    .stages = 3, .splits = 1, .band = 2, .fused = 1, .producers = 8, .lds_bytes = 154624};
+constexpr PreparedTiling kM256{.rows = 64, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
+    .stages = {4, 4}, .splits = 1, .band = 4, .short_rows = 32, .staged = 1, .lds = 215040};
+constexpr PreparedTiling kM1024{.rows = 128, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
+    .stages = {4, 5}, .splits = 1, .band = 8, .short_rows = 64, .staged = 1, .lds = 223232};
+constexpr PreparedTiling kLarge{.rows = 160, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
+    .stages = {4, 3}, .splits = 1, .band = 8, .short_rows = 80, .staged = 1, .lds = 225280};
 }  // namespace ws::gemm::WS_NAME
 #include "entries/linear.hpp"
 #include "entries/quantize.hpp"

@@ -2,27 +2,26 @@
 // Template: templates/gemm/kernel.hip.j2
 // Spec: gemm/square.toml
 #include "../../targets/sm_90.hpp"
-#include "epilogue.hpp"
-#include "../linear.hpp"
+#include "prepared.hpp"
 #define WS_NAME gemm_n4096_k4096_shuffled_mxfp4
 namespace ws::gemm::WS_NAME {
 constexpr Problem kProblem{.n = 4096, .k = 4096, .layout = Layout::shuffled, .bias = false,
     .a_dtype = Dtype::mxfp4, .out_dtype = Dtype::bf16,
     .scale_rule = ScaleRule::even, .ties = Ties::even};
-constexpr Tiling kM4{.rows = 8, .cols = 64, .waves = 4, .slices = 1, .steps = 2,
-    .stages = 8, .splits = 2, .band = 1, .fused = 0, .producers = 4, .lds_bytes = 117760};
-constexpr Tiling kM16{.rows = 16, .cols = 64, .waves = 8, .slices = 2, .steps = 1,
-    .stages = 8, .splits = 2, .band = 1, .fused = 0, .producers = 4, .lds_bytes = 159744};
-constexpr Tiling kM32{.rows = 16, .cols = 128, .waves = 16, .slices = 2, .steps = 1,
-    .stages = 7, .splits = 2, .band = 2, .fused = 0, .producers = 4, .lds_bytes = 221184};
-constexpr Tiling kM64{.rows = 32, .cols = 128, .waves = 16, .slices = 2, .steps = 1,
-    .stages = 5, .splits = 2, .band = 2, .fused = 0, .producers = 8, .lds_bytes = 204800};
-constexpr Tiling kM256{.rows = 64, .cols = 256, .waves = 16, .slices = 1, .steps = 2,
-    .stages = 2, .splits = 2, .band = 4, .fused = 0, .producers = 4, .lds_bytes = 182272};
-constexpr Tiling kM1024{.rows = 64, .cols = 256, .waves = 16, .slices = 1, .steps = 2,
-    .stages = 3, .splits = 1, .band = 8, .fused = 0, .producers = 4, .lds_bytes = 222208};
-constexpr Tiling kLarge{.rows = 64, .cols = 256, .waves = 16, .slices = 1, .steps = 2,
-    .stages = 3, .splits = 1, .band = 8, .fused = 0, .producers = 4, .lds_bytes = 222208};
+constexpr Tiling kM4{.rows = 8, .cols = 64, .waves = 16, .slices = 4, .steps = 1,
+    .stages = 4, .splits = 2, .band = 1, .fused = 0, .producers = 4, .lds_bytes = 117760};
+constexpr Tiling kM16{.rows = 16, .cols = 64, .waves = 8, .slices = 2, .steps = 2,
+    .stages = 4, .splits = 2, .band = 1, .fused = 0, .producers = 8, .lds_bytes = 143360};
+constexpr Tiling kM32{.rows = 32, .cols = 64, .waves = 8, .slices = 2, .steps = 2,
+    .stages = 4, .splits = 2, .band = 1, .fused = 0, .producers = 8, .lds_bytes = 210944};
+constexpr PreparedTiling kM64{.rows = 64, .cols = 64, .waves = 8, .slices = 2, .steps = 2,
+    .stages = {2, 4}, .splits = 2, .band = 1, .short_rows = 64, .staged = 0, .lds = 215040};
+constexpr PreparedTiling kM256{.rows = 128, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
+    .stages = {4, 6}, .splits = 2, .band = 2, .short_rows = 64, .staged = 0, .lds = 227328};
+constexpr PreparedTiling kM1024{.rows = 256, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
+    .stages = {3, 2}, .splits = 1, .band = 4, .short_rows = 128, .staged = 1, .lds = 227328};
+constexpr PreparedTiling kLarge{.rows = 256, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
+    .stages = {3, 2}, .splits = 1, .band = 8, .short_rows = 128, .staged = 1, .lds = 227328};
 }  // namespace ws::gemm::WS_NAME
 #include "entries/linear.hpp"
 #include "entries/plain_a_scale.hpp"

@@ -2,27 +2,26 @@
 // File: gemm/sm_90/gemm_n5120_k2880_shuffled_bf16_rceil_away_bias.hip
 // Spec: gemm/variants.toml
 #include "../../targets/sm_90.hpp"
-#include "epilogue.hpp"
-#include "../linear.hpp"
+#include "prepared.hpp"
 #define WS_NAME gemm_n5120_k2880_shuffled_bf16_rceil_away_bias
 namespace ws::gemm::WS_NAME {
 constexpr Problem kProblem{.n = 5120, .k = 2880, .layout = Layout::shuffled, .bias = true,
     .a_dtype = Dtype::bf16, .out_dtype = Dtype::bf16,
     .scale_rule = ScaleRule::rceil, .ties = Ties::away};
-constexpr Tiling kM4{.rows = 8, .cols = 64, .waves = 16, .slices = 4, .steps = 1,
-    .stages = 6, .splits = 1, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 185344};
+constexpr Tiling kM4{.rows = 8, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
+    .stages = 3, .splits = 4, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 101376};
 constexpr Tiling kM16{.rows = 16, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 3, .splits = 4, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 128000};
+    .stages = 3, .splits = 4, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 118784};
 constexpr Tiling kM32{.rows = 32, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 3, .splits = 4, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 161792};
+    .stages = 3, .splits = 4, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 152576};
 constexpr Tiling kM64{.rows = 64, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 3, .splits = 4, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 229376};
-constexpr Tiling kM256{.rows = 64, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 3, .splits = 1, .band = 4, .fused = 0, .producers = 8, .lds_bytes = 191488};
-constexpr Tiling kM1024{.rows = 128, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 2, .splits = 1, .band = 8, .fused = 0, .producers = 4, .lds_bytes = 193536};
-constexpr Tiling kLarge{.rows = 64, .cols = 256, .waves = 16, .slices = 1, .steps = 2,
-    .stages = 3, .splits = 1, .band = 8, .fused = 0, .producers = 4, .lds_bytes = 222208};
+    .stages = 3, .splits = 4, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 220160};
+constexpr PreparedTiling kM256{.rows = 128, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
+    .stages = {4, 3}, .splits = 2, .band = 2, .short_rows = 64, .staged = 0, .lds = 228352};
+constexpr PreparedTiling kM1024{.rows = 176, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
+    .stages = {4, 4}, .splits = 1, .band = 6, .short_rows = 96, .staged = 1, .lds = 231424};
+constexpr PreparedTiling kLarge{.rows = 256, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
+    .stages = {3, 2}, .splits = 1, .band = 8, .short_rows = 128, .staged = 1, .lds = 227328};
 }  // namespace ws::gemm::WS_NAME
 #include "entries/linear.hpp"
 #include "entries/quantize.hpp"

@@ -2,27 +2,26 @@
 // Template: templates/gemm/kernel.hip.j2
 // Spec: gemm/leaderboard.toml
 #include "../../targets/sm_90.hpp"
-#include "epilogue.hpp"
-#include "../linear.hpp"
+#include "prepared.hpp"
 #define WS_NAME gemm_n7168_k2048_shuffled_bf16_even_even
 namespace ws::gemm::WS_NAME {
 constexpr Problem kProblem{.n = 7168, .k = 2048, .layout = Layout::shuffled, .bias = false,
     .a_dtype = Dtype::bf16, .out_dtype = Dtype::bf16,
     .scale_rule = ScaleRule::even, .ties = Ties::even};
-constexpr Tiling kM4{.rows = 8, .cols = 64, .waves = 8, .slices = 2, .steps = 2,
+constexpr Tiling kM4{.rows = 8, .cols = 64, .waves = 16, .slices = 4, .steps = 1,
     .stages = 4, .splits = 1, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 115712};
 constexpr Tiling kM16{.rows = 16, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
-    .stages = 4, .splits = 2, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 120832};
+    .stages = 4, .splits = 2, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 112640};
 constexpr Tiling kM32{.rows = 32, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
-    .stages = 4, .splits = 2, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 157696};
-constexpr Tiling kM64{.rows = 32, .cols = 256, .waves = 16, .slices = 1, .steps = 2,
-    .stages = 3, .splits = 2, .band = 2, .fused = 1, .producers = 8, .lds_bytes = 190464};
-constexpr Tiling kM256{.rows = 64, .cols = 256, .waves = 16, .slices = 1, .steps = 2,
-    .stages = 3, .splits = 1, .band = 4, .fused = 1, .producers = 4, .lds_bytes = 222208};
-constexpr Tiling kM1024{.rows = 64, .cols = 256, .waves = 16, .slices = 1, .steps = 2,
-    .stages = 3, .splits = 1, .band = 8, .fused = 0, .producers = 4, .lds_bytes = 222208};
-constexpr Tiling kLarge{.rows = 64, .cols = 256, .waves = 16, .slices = 1, .steps = 2,
-    .stages = 3, .splits = 1, .band = 8, .fused = 0, .producers = 4, .lds_bytes = 222208};
+    .stages = 4, .splits = 2, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 149504};
+constexpr PreparedTiling kM64{.rows = 64, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
+    .stages = {4, 4}, .splits = 2, .band = 1, .short_rows = 64, .staged = 0, .lds = 223232};
+constexpr PreparedTiling kM256{.rows = 128, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
+    .stages = {4, 8}, .splits = 1, .band = 2, .short_rows = 64, .staged = 1, .lds = 223232};
+constexpr PreparedTiling kM1024{.rows = 256, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
+    .stages = {3, 2}, .splits = 1, .band = 4, .short_rows = 128, .staged = 1, .lds = 227328};
+constexpr PreparedTiling kLarge{.rows = 256, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
+    .stages = {3, 2}, .splits = 1, .band = 8, .short_rows = 128, .staged = 1, .lds = 227328};
 }  // namespace ws::gemm::WS_NAME
 #include "entries/linear.hpp"
 #include "entries/quantize.hpp"

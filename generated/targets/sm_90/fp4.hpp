@@ -68,6 +68,21 @@ WS_DEVICE u32x4 round_to_fp4(u32x4 values, u32 scale) {
   return values;
 }
 
+// The same for e4m3, under a scale that leaves nothing above 448. Its step is p / 8, as bf16's is
+// near 24 p, down to p = 1 / 64.
+WS_DEVICE u32x4 round_to_fp8(u32x4 values, u32 scale) {
+  constexpr u32 kLeastNormal = 0x3C803C80, k24 = 0x41C041C0, kSigns = 0x80008000;
+  const u32 reciprocal = (2 * kUnitScale - scale) * 0x00800080, scales = e8m0_to_bf16x2(scale);
+#pragma unroll
+  for (int n = 0; n < 4; ++n) {
+    u32 pair = multiply_bf16x2(values[n], reciprocal);
+    const u32 power = larger_u16x2(pair & 0x7F807F80, kLeastNormal);
+    pair = multiply_add_bf16x2(power, k24 | kSigns, multiply_add_bf16x2(power, k24, pair));
+    values[n] = multiply_bf16x2(pair, scales);
+  }
+  return values;
+}
+
 // The code of a scaled magnitude y is min(2y, y + 2, y / 2 + 4, 7), rounded. From 64 up a bf16's
 // step is 1 / 2, so adding half of each of those lines to 64 leaves its rounded value in the low
 // bits.

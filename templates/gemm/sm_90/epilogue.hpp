@@ -19,7 +19,7 @@ struct Bias {
     const Buffer buffer(bias, split + S::slice() == 0 ? kProblem.n * kBytes : 0);
 #pragma unroll
     for (int n = 0; n < 2 * S::kColTiles; ++n) {
-      const u32 col = first_col + n / 2 * kTileRows + lane_col(n % 2);
+      const u32 col = first_col + n / 2 * kTileRows + tile_col<S>(n % 2);
       values[n / 2][n % 2] = buffer.load<typename Values::Bits>(col * kBytes);
     }
   }

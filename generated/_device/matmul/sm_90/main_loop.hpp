@@ -2,10 +2,11 @@
 // Template: templates/_device/matmul/sm_90/main_loop.hpp
 // The main loop: a workgroup's rows times its columns, over its split of K.
 //
-// Producer waves copy activations into a ring of stages in LDS, and widen them there to bf16. Their
+// Producer waves copy activations into a ring of stages in LDS, and convert them there. Their
 // `full` mbarrier says that wgmma may read a stage, and the consumers' `empty` that it may be
 // filled again. Each consumer wave copies its own weights, so it only waits for its own copy group;
-// it widens them in registers, and issues the wgmmas.
+// it reads them into registers and issues the wgmmas. The formats supply the readers of both
+// operands, and `multiply`.
 //
 // For a few rows the ring often holds all of K. Loops stay rolled, since a short launch spends much
 // of its time fetching code.
@@ -13,7 +14,7 @@
 
 #include "../../sm_90/ring.hpp"
 #include "accumulators.hpp"
-#include "stage.hpp"
+#include "mx_activations.hpp"
 #include "weights.hpp"
 
 namespace ws::matmul {
@@ -40,18 +41,47 @@ WS_DEVICE bool is_producer() {
   return read_lane(wave_index(), 0) >= S::kWaves;
 }
 
+// The K tiles of a split. The last split may be short.
+template <class S>
+struct KSpan {
+  static constexpr u32 kAll = ceil_div(S::kBlocks, S::kKTileBlocks);
+
+  u32 first;
+
+  WS_DEVICE explicit KSpan(u32 split) : first(split * S::kKTiles) {}
+
+  WS_DEVICE u32 count() const {
+    return kAll % S::kSplits ? smaller<u32>(S::kKTiles, kAll - first) : S::kKTiles;
+  }
+};
+
+// A wave's weights for one K tile, in registers. Each lane's own copies of it must have finished.
+template <class S, class Weights>
+struct Fragments {
+  typename Weights::Fragment values[S::kSteps][S::kColTiles];
+
+  WS_DEVICE Fragments(const Weights& weights, u32 k_tile, const WeightStage<S>& stage) {
+    sync_wave();
+#pragma unroll
+    for (int n = 0; n < S::kSteps * S::kColTiles; ++n) {
+      const int step = n / S::kColTiles, tile = n % S::kColTiles;
+      values[step][tile] = weights.read(k_tile, step, tile, stage);
+    }
+  }
+};
+
 // It always starts at its split's first K tile: with one L2, staggering would gain nothing.
 template <class S, class Activations, class Weights>
 class MainLoop {
   static constexpr u32 kStages = Stages<S>::kCount;
   static constexpr bool kRefills = S::kKTiles > kStages;
   static constexpr u32 kRowsAhead = kStages - kRefills;  // One stage is being multiplied.
-  static constexpr u32 kAllKTiles = ceil_div(S::kBlocks, S::kKTileBlocks);
 
  public:
-  // The barrier also lets the activations go first, since they take the longer to prepare.
+  // The barrier also puts the activations, which take the longer to convert, ahead of all weights
+  // but the first.
   WS_DEVICE MainLoop(const Activations& activations, const Weights& weights, u32 split, u32)
-      : activations_(activations), weights_(weights), first_(split * S::kKTiles) {
+      : activations_(activations), weights_(weights), span_(split) {
     const bool produces = is_producer<S>();
     if (produces) {
 #pragma unroll 1
@@ -60,113 +90,100 @@ class MainLoop {
     if (thread_index() == 0) {
 #pragma unroll
       for (u32 stage = 0; stage < kStages; ++stage) {
-        shared_memory<Stages<S>>().ring.full[stage].open(S::kProducers * kWaveLanes);
-        if (kRefills) shared_memory<Stages<S>>().ring.empty[stage].open(S::kThreads);
+        stages_.ring.full[stage].open(S::kProducers * kWaveLanes);
+        if (kRefills) stages_.ring.empty[stage].open(S::kThreads);
       }
     }
+    if (!produces) copy_weights(0);
     sync_workgroup();
     if (!produces) {
 #pragma unroll 1
-      for (u32 k_tile = 0; k_tile < kStages; ++k_tile) copy_weights(k_tile);
+      for (u32 k_tile = 1; k_tile < kStages; ++k_tile) copy_weights(k_tile);
     }
   }
 
   // All waves must call it, and the producers exit in it.
-  WS_DEVICE void run(Accumulators<S>& acc, Stages<S>& stages) {
+  WS_DEVICE void run(Accumulators<S>& acc, Stages<S>&) {
     if (is_producer<S>()) {
-      produce(stages);
+      produce();
       if (S::kSplits > 1) Mailbox::meet();
       end_wave();
     }
-    consume(acc, stages);
+    consume(acc);
   }
 
  private:
-  WS_DEVICE void produce(Stages<S>& stages) const {
+  WS_DEVICE void produce() const {
 #pragma unroll 1
-    for (u32 k_tile = 0; k_tile < k_tiles(); ++k_tile) {
+    for (u32 k_tile = 0; k_tile < span_.count(); ++k_tile) {
       wait_for_copies<kRowsAhead - 1>();
       sync_wave();
-      for_each_patch(k_tile, [&](const Patch<S>& patch) {
-        const WideBlock block = activations_.widen(patch);
-        sync_wave();
-        patch.put(block);
-      });
+      for_each_patch(k_tile, [&](const Patch<S>& patch) { activations_.convert(patch); });
       fence_async_proxy();
-      stages.ring.producer_commit(at(k_tile));
-      if (kRefills && k_tile > 0 && k_tile + kRowsAhead < k_tiles()) {
+      stages_.ring.producer_commit(at(k_tile));
+      if (kRefills && k_tile > 0 && k_tile + kRowsAhead < span_.count()) {
         // The next copies go to the stage of the K tile before this one, in its next phase.
-        stages.ring.producer_acquire({at(k_tile - 1).stage, at(k_tile - 1).phase + 1});
+        stages_.ring.producer_acquire({at(k_tile - 1).stage, at(k_tile - 1).phase + 1});
       }
       kRefills ? copy_rows(k_tile + kRowsAhead) : commit_copies();
     }
   }
 
-  WS_DEVICE void consume(Accumulators<S>& acc, Stages<S>& stages) const {
+  WS_DEVICE void consume(Accumulators<S>& acc) const {
     const u32 first_step = read_lane(S::slice(), 0) * S::kSteps;
 #pragma unroll
     for (auto& tile : acc) hold_registers(tile);
 #pragma unroll 1
-    for (u32 k_tile = 0; k_tile < k_tiles(); ++k_tile) {
+    for (u32 k_tile = 0; k_tile < span_.count(); ++k_tile) {
       wait_for_copies<kStages - 1>();
-      sync_wave();
-      WeightBlocks cols[S::kSteps][S::kColTiles];
-#pragma unroll
-      for (int n = 0; n < S::kSteps * S::kColTiles; ++n) {
-        const int step = n / S::kColTiles, tile = n % S::kColTiles;
-        cols[step][tile] = weights_.read(first_ + k_tile, step, tile, own_weights(k_tile));
-      }
+      const Fragments<S, Weights> cols(weights_, span_.first + k_tile, own_weights(k_tile));
       if (kRefills) sync_wave();
       kRefills ? copy_weights(k_tile + kStages) : commit_copies();
 
-      stages.ring.consumer_wait(at(k_tile));
-      multiply<S>(TileDescriptor(stages.operands.rows[at(k_tile).stage].tiles[first_step][0]), cols,
-                  acc);
-      if (kRefills) stages.ring.consumer_release(at(k_tile).stage);
+      stages_.ring.consumer_wait(at(k_tile));
+      multiply<S>(stages_.operands.rows[at(k_tile).stage], first_step, cols.values, acc);
+      if (kRefills) stages_.ring.consumer_release(at(k_tile).stage);
     }
   }
 
   // Past the last K tile these commit an empty group, so that the waits can count.
   WS_DEVICE void copy_rows(u32 k_tile) const {
-    if (k_tile < k_tiles()) {
+    if (k_tile < span_.count()) {
       for_each_patch(k_tile, [&](const Patch<S>& patch) { activations_.copy(patch); });
     }
     commit_copies();
   }
 
   WS_DEVICE void copy_weights(u32 k_tile) const {
-    if (k_tile < k_tiles()) weights_.copy(first_ + k_tile, own_weights(k_tile));
+    if (k_tile < span_.count()) weights_.copy(span_.first + k_tile, own_weights(k_tile));
     commit_copies();
   }
 
   // Those of this producer wave.
   template <class Body>
   WS_DEVICE void for_each_patch(u32 k_tile, Body body) const {
-    Stage<S>& stage = shared_memory<Stages<S>>().operands.rows[at(k_tile).stage];
+    Stage<S>& stage = stages_.operands.rows[at(k_tile).stage];
 #pragma unroll 2
     for (u32 pass = 0; pass < ceil_div(Patch<S>::kCount, S::kProducers); ++pass) {
       const u32 index = pass * S::kProducers + (wave_index() - S::kWaves) % S::kProducers;
       if (Patch<S>::kCount % S::kProducers && index >= Patch<S>::kCount) break;
-      body(Patch<S>(stage, first_ + k_tile, index));
+      body(Patch<S>(stage, span_.first + k_tile, index));
     }
   }
 
-  static WS_DEVICE WeightStage<S>& own_weights(u32 k_tile) {
-    return shared_memory<Stages<S>>().operands.cols[at(k_tile).stage][wave_index()];
+  WS_DEVICE WeightStage<S>& own_weights(u32 k_tile) const {
+    return stages_.operands.cols[at(k_tile).stage][wave_];
   }
 
   static WS_DEVICE RingPosition<kStages> at(u32 k_tile) {
     return kRefills ? RingPosition<kStages>::of(k_tile) : RingPosition<kStages>{k_tile, 0};
   }
 
-  // The last split may be short.
-  WS_DEVICE u32 k_tiles() const {
-    return kAllKTiles % S::kSplits ? smaller<u32>(S::kKTiles, kAllKTiles - first_) : S::kKTiles;
-  }
-
+  Stages<S>& stages_ = held_shared_memory<Stages<S>>();
   Activations activations_;
   Weights weights_;
-  u32 first_;  // Of the split's K tiles.
+  KSpan<S> span_;
+  u32 wave_ = read_lane(wave_index(), 0);
 };
 
 }  // namespace ws::matmul

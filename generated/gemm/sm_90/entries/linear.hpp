@@ -82,4 +82,10 @@ WS_KERNEL(kLarge.threads()) WS_CLUSTER(kLarge.splits) WS_VGPR_ACCUMULATORS WS_EN
       m, partition, {out, out_stride, bias, {partials, counters}});
 }
 
+WS_KERNEL(kPrepareThreads) WS_ENTRY(prepare)(
+    const u8* a, const u8* a_scale, u8* prepared, u32 m, u32 a_stride, u32 a_scale_row_stride,
+    u32 a_scale_block_stride) {
+  prepare<kProblem>({a, a_stride, a_scale, a_scale_row_stride, a_scale_block_stride}, m, prepared);
+}
+
 }  // namespace ws::gemm::WS_NAME

@@ -1,60 +1,22 @@
-// A wave's accumulators: adding a K tile to them, and adding up the slices at the end.
+// A wave's accumulators, and adding up the slices at the end.
 #pragma once
 
 #include "stage.hpp"
-#include "weights.hpp"
 
 namespace ws::matmul {
 
 // The weights are the A operand, so that 8 rows fill an instruction. Element e of [c][h] is row
-// 8h + 2 lane_quarter() + e % 2 of the workgroup, in column 16c + lane_col(e / 2) of the wave. It
+// 8h + 2 lane_quarter() + e % 2 of the workgroup, in column 16c + tile_col(e / 2) of the wave. It
 // covers this wave's slice of K.
 template <class S>
 using Accumulators = f32x4[S::kColTiles][kRowHalves<S>];
 
-// The A operands of four wgmmas, from one half of both blocks. Widening takes most of a short
-// launch's instructions, so the second multiplication is skipped unless some scale needs it.
-WS_DEVICE void widen_half(const WeightBlocks& blocks, int half, u32x4 (&cols)[4]) {
-  const u32 small = smaller_u16x2(blocks.scales, kMostRebiasedScale * 0x00010001);
-  const u32 factors = rebias_e8m0(small);
-#pragma unroll
-  for (int n = 0; n < 4; ++n) {
-    const int word = n / 2, col = n % 2;
-    const u32x4 pairs = fp4_to_tiny_bf16(blocks.codes[col][2 * half + word]);
-#pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      cols[2 * word + pair / 2][pair % 2 * 2 + col] =
-          multiply_bf16x2(pairs[pair], repeat_half(factors, col));
-    }
-  }
-  if (ballot(small != blocks.scales)) [[unlikely]] {
-    const u32 rest = e8m0_quotients(blocks.scales, small);
-#pragma unroll
-    for (int n = 0; n < 16; ++n) {
-      cols[n / 4][n % 4] = multiply_bf16x2(cols[n / 4][n % 4], repeat_half(rest, n % 2));
-    }
-  }
-}
+// Named barriers: 1 is for all consumers, and each of their warpgroups has one from here on.
+constexpr u32 kFirstGroupBarrier = 2;
 
-// Adds one K tile's products. The tensor cores work on one wgmma group while the wave widens the
-// next.
+// Waits for all wgmmas, after which the stage is free and the accumulators can be read.
 template <class S>
-WS_DEVICE void multiply(TileDescriptor rows, const WeightBlocks (&weights)[S::kSteps][S::kColTiles],
-                        Accumulators<S>& acc) {
-#pragma unroll
-  for (int group = 0; group < 2 * S::kSteps * S::kColTiles; ++group) {
-    const int step = group / 2 / S::kColTiles, tile = group / 2 % S::kColTiles, half = group % 2;
-    u32x4 cols[4];
-    widen_half(weights[step][tile], half, cols);
-    hold_registers(cols);
-    wgmma_fence();
-#pragma unroll
-    for (int n = 0; n < 4; ++n) {
-      wgmma_bf16<kRowHalves<S>>(cols[n], rows.at((2 * step + half) * kRowHalves<S>, n), acc[tile]);
-    }
-    wgmma_commit_group();
-    wgmma_wait_group<1>();
-  }
+WS_DEVICE void finish_products(Accumulators<S>& acc) {
   wgmma_wait_group<0>();
 #pragma unroll
   for (auto& tile : acc) hold_registers(tile);

@@ -1,121 +1,171 @@
-// Each wave copies its own weights to LDS, where they wait as FP4 until they are multiplied.
+// MXFP4 weights. They wait in LDS as FP4, and are widened to bf16 in registers to be multiplied.
 #pragma once
 
 #include "../scales.hpp"
+#include "accumulators.hpp"
+#include "columns.hpp"
 
 namespace ws::matmul {
 
-constexpr int kHalfRows = kTileRows / 2;
-
-// The two columns of a column tile that a lane multiplies. They are chosen so that the epilogue's
-// transposition leaves each lane with four neighbouring columns to store.
-WS_DEVICE u32 lane_col(int half) { return lane_row() / 2 * 4 + 2 * half + lane_row() % 2; }
-
-// For a block of a K tile that starts within K.
 template <class S>
-WS_DEVICE bool is_within_k(u32 block) {
-  return S::kBlocks % S::kKTileBlocks == 0 || block < S::kBlocks;
-}
+  requires(S::kB == Format::mxfp4)
+struct WeightStage<S> {
+  static constexpr int kScaleTiles = S::kColTiles * ceil_div(S::kSteps, 2);
 
-// One wave's weights for one K tile.
-template <class S>
-struct WeightStage {
-  static constexpr int kBlocks = S::kSteps * kStepBlocks;
-  static constexpr int kScaleTiles = S::kColTiles * ceil_div(kBlocks, 8);
-
-  u32x4 codes[S::kColTiles][kBlocks][kTileRows + 2];  // Padded, to spread blocks over the banks.
-  u32x4 scales[kScaleTiles][16];                      // Whole tiles of the shuffled layout.
+  WeightCodes<S> codes;
+  u32x4 scales[kScaleTiles][16];  // Whole tiles of the shuffled layout.
 };
 
 // A lane's part of one K step of a column tile: a block of each of its two columns.
 struct WeightBlocks {
   u32x4 codes[2];
-  u32 scales;  // A byte in each half.
+  u32 scales[2];
 };
 
-// Reads one wave's columns from a weight matrix of `rows` rows, which must be under 2 GiB. Tiles
-// past its end repeat the last one, and blocks past the end of K are zero.
-template <class S, Layout kLayout, Cache, int kRuns>
-class WeightReader {
+template <class S, Layout kLayout, Cache kCache, int kRuns>
+  requires(S::kB == Format::mxfp4)
+class WeightReader<S, kLayout, kCache, kRuns> : public Columns<S, kLayout> {
   using MatrixScales = Scales<kLayout, S::kBlocks>;
   using Stage = WeightStage<S>;
   static constexpr bool kShuffled = kLayout == Layout::shuffled;
   static_assert(kRuns == 1);
 
  public:
-  WS_DEVICE WeightReader(const u8* codes, const MatrixScales& scales, u32 rows, u32 first_row)
-      : codes_(codes), scales_(scales), first_row_(first_row), last_tile_(rows - kTileRows) {}
+  using Fragment = WeightBlocks;
 
-  // Starts the copies of a K tile. Neighbouring lanes take neighbouring bytes.
+  WS_DEVICE WeightReader(const u8* codes, const MatrixScales& scales, u32 rows, u32 first_row)
+      : Columns<S, kLayout>(codes, rows), scales_(scales) {
+    move_to(first_row);
+  }
+
+  WS_DEVICE void move_to(u32 first_row) {
+    this->move_codes_to(first_row);
+    if constexpr (kShuffled) move_scales();
+  }
+
+  // Starts the copies of a K tile.
   WS_DEVICE void copy(u32 k_tile, Stage& stage) const {
-    const u32 first = k_tile * S::kKTileBlocks + slice_block();
-    const u32 own_row = kShuffled ? lane_index() % kTileRows : lane_row();
-    const u32 own_block = kShuffled ? lane_index() / kTileRows : lane_block();
-#pragma unroll
-    for (int tile = 0; tile < S::kColTiles; ++tile) {
-      const u8* own = codes_ + (tile_row(tile) * S::kBlocks * kBlockBytes +
-                                code_offset(own_row, first + own_block));
-#pragma unroll
-      for (int n = 0; n < 2 * S::kSteps; ++n) {
-        const u32 row = kShuffled ? 0 : n % 2 * kHalfRows;
-        const u32 block = kShuffled ? 2 * n : n / 2 * kStepBlocks;
-        copy_chunk_or_zeros(&stage.codes[tile][own_block + block][own_row + row],
-                            own + code_offset(row, block),
-                            is_within_k<S>(first + own_block + block));
-      }
-    }
+    this->copy_codes(k_tile, stage.codes);
     if constexpr (kShuffled) copy_scales(k_tile, stage);
   }
 
   // The wave's copies of the K tile must have finished.
-  WS_DEVICE WeightBlocks read(u32 k_tile, int step, int tile, const Stage& stage) const {
-    const u32 block = step * kStepBlocks + lane_block();
-    const u32 in_row = k_tile * S::kKTileBlocks + slice_block() + block;
-    const auto scale = [&](int half) -> u32 {
-      if (!is_within_k<S>(in_row)) return 0;
-      // Plain scales have any strides, which no copy can follow, so they come from memory.
-      if (!kShuffled) {
-        return *scales_.buffer.address(scales_.offset(tile_row(tile) + lane_col(half), in_row));
+  WS_DEVICE Fragment read(u32 k_tile, int step, int tile, const Stage& stage) const {
+    const u32 block = this->first_block(k_tile) + step * kStepBlocks + lane_block();
+    Fragment blocks;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const u32 apart = tile_col<S>(half, 0);
+      blocks.codes[half] =
+          load<u32x4>(this->beyond(stage.codes[tile], own_, apart, step * kStepBlocks));
+      if (!is_within_k<S>(block)) {
+        blocks.scales[half] = 0;
+      } else if constexpr (kShuffled) {
+        // An odd K tile of an odd number of steps starts in the other half of a tile of scales.
+        const u32 own = own_scales_[tile] ^ scales_.offset(0, k_tile * S::kKTileBlocks % 8);
+        const auto* bytes =
+            reinterpret_cast<const u8*>(stage.scales[step / 2 * S::kColTiles + tile]);
+        blocks.scales[half] = (bytes + own)[scales_.offset(apart, step % 2 * kStepBlocks)];
+      } else {
+        // Plain scales have any strides, which no copy can follow, so they come from memory.
+        const u32 row = this->tile_row(tile) + tile_col<S>(half);
+        blocks.scales[half] = *scales_.buffer.address(scales_.offset(row, block));
       }
-      const u32 own = scales_.offset(tile_row(tile) % 32, slice_block() % 8) +
-                      scales_.offset(lane_col(0), lane_block());
-      const auto* bytes = reinterpret_cast<const u8*>(stage.scales[step / 2 * S::kColTiles + tile]);
-      return (bytes + own)[scales_.offset(2 * half, step % 2 * kStepBlocks)];
-    };
-    const u32x4* codes = &stage.codes[tile][block][lane_col(0)];
-    return {.codes = {load<u32x4>(codes), load<u32x4>(codes + 2)},
-            .scales = low_halves(scale(0), scale(1))};
+    }
+    return blocks;
   }
 
  private:
-  WS_DEVICE void copy_scales(u32 k_tile, Stage& stage) const {
+  static constexpr int kScaleCopies = ceil_div(Stage::kScaleTiles, 2);
+
+  WS_DEVICE void move_scales() {
 #pragma unroll
-    for (int n = 0; n < Stage::kScaleTiles; n += 2) {
-      const u32 index = n + lane_index() / 16, chunk = lane_index() % 16;
-      if (index >= Stage::kScaleTiles) continue;
-      const u32 row = tile_row(index % S::kColTiles) & ~31;
-      const u32 block = (slice_block() & ~7) + index / S::kColTiles * 8;
-      const u32 offset =
-          scales_.offset(row, block) + chunk * 16 + k_tile * scales_.offset(0, S::kKTileBlocks);
-      copy_chunk_or_zeros(&stage.scales[index][chunk], scales_.buffer.address(offset),
-                          is_within_k<S>(k_tile * S::kKTileBlocks + block));
+    for (int n = 0; n < kScaleCopies; ++n) {
+      const u32 index = 2 * n + lane_index() / 16, row = this->tile_row(index % S::kColTiles) & ~31;
+      const u32 own = scales_.offset(row, index / S::kColTiles * 8) + lane_index() % 16 * 16;
+      scale_sources_[n] = held(scales_.buffer.address(own));
+    }
+#pragma unroll
+    for (int tile = 0; tile < S::kColTiles; ++tile) {
+      const u32 row = this->tile_row(tile) % 32 + tile_col<S>(0);
+      own_scales_[tile] =
+          held_for_good(scales_.offset(row, this->first_block(0) % 8 + lane_block()));
     }
   }
 
-  WS_DEVICE u32 tile_row(u32 tile) const {
-    return smaller(first_row_ + tile * kTileRows, last_tile_);
+  // Half a wave takes a tile of them.
+  WS_DEVICE void copy_scales(u32 k_tile, Stage& stage) const {
+    const u32 along = this->first_block(k_tile) / 8;
+#pragma unroll
+    for (int n = 0; n < kScaleCopies; ++n) {
+      const u32 index = 2 * n + lane_index() / 16;
+      const bool is_tile = 2 * n + 1 < Stage::kScaleTiles || lane_index() < 16;
+      copy_chunk_if(is_tile && is_within_k<S>(8 * (along + index / S::kColTiles)),
+                    stage.scales[2 * n] + lane_index(), scale_sources_[n] + along * 256);
+    }
   }
 
-  static WS_DEVICE u32 slice_block() { return S::slice() * Stage::kBlocks; }
-
-  static WS_DEVICE u32 code_offset(u32 row, u32 block) {
-    return quant::code_offset<kLayout, S::kBlocks>(row, block);
-  }
-
-  const u8* codes_;
   MatrixScales scales_;
-  u32 first_row_;
-  u32 last_tile_;
+  // Where the lane copies scales from, and the bytes of a stage at which it reads scales and codes.
+  const u8* scale_sources_[kScaleCopies];
+  u32 own_scales_[S::kColTiles];
+  u32 own_ = held_for_good(this->place(tile_col<S>(0), lane_block()));
 };
+
+// The A operands of four wgmmas, from one half of both blocks. Widening takes most of the
+// instructions, so the second multiplication is skipped unless some scale `is_large`.
+WS_DEVICE void widen_half(const WeightBlocks& blocks, int half, bool is_large, u32x4 (&cols)[4]) {
+  const u32 small[2] = {smaller(blocks.scales[0], kMostRebiasedScale),
+                        smaller(blocks.scales[1], kMostRebiasedScale)};
+#pragma unroll
+  for (int n = 0; n < 4; ++n) {
+    const int word = n / 2, col = n % 2;
+    const u32x4 tiny = fp4_to_tiny_bf16(blocks.codes[col][2 * half + word]);
+    const u32x4 pairs = multiply_bf16x2(tiny, tiny_to_scaled(small[col]));
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      cols[2 * word + pair / 2][pair % 2 * 2 + col] = pairs[pair];
+    }
+  }
+  if (is_large) [[unlikely]] {
+    const u32 scales = low_halves(blocks.scales[0], blocks.scales[1]);
+    const u32 rest = e8m0_quotients(scales, low_halves(small[0], small[1]));
+#pragma unroll
+    for (int n = 0; n < 16; ++n) {
+      cols[n / 4][n % 4] = multiply_bf16x2(cols[n / 4][n % 4], repeat_half(rest, n % 2));
+    }
+  }
+}
+
+// Adds one K tile's products, from `first_step` of the stage. The tensor cores work on one wgmma
+// group while the wave widens the next.
+template <class S>
+WS_DEVICE void multiply(const Stage<S>& stage, u32 first_step,
+                        const WeightBlocks (&weights)[S::kSteps][S::kColTiles],
+                        Accumulators<S>& acc) {
+  const TileDescriptor rows(stage.tiles[first_step][0]);
+  u32 largest = 0;
+#pragma unroll
+  for (int n = 0; n < S::kSteps * S::kColTiles; ++n) {
+    const auto& scales = weights[n / S::kColTiles][n % S::kColTiles].scales;
+    largest = larger(largest, larger(scales[0], scales[1]));
+  }
+  const bool is_large = ballot(largest > kMostRebiasedScale);
+#pragma unroll
+  for (int group = 0; group < 2 * S::kSteps * S::kColTiles; ++group) {
+    const int step = group / 2 / S::kColTiles, tile = group / 2 % S::kColTiles, half = group % 2;
+    u32x4 cols[4];
+    widen_half(weights[step][tile], half, is_large, cols);
+    hold_registers(cols);
+    wgmma_fence();
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      wgmma_bf16<kRowHalves<S>>(cols[n], rows.at((2 * step + half) * kRowHalves<S>, n), acc[tile]);
+    }
+    wgmma_commit_group();
+    wgmma_wait_group<1>();
+  }
+  finish_products<S>(acc);
+}
 
 }  // namespace ws::matmul

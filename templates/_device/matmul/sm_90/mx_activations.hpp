@@ -1,0 +1,105 @@
+// Activations in an MX format, which become the bf16 values of their codes. That is exact.
+#pragma once
+
+#include "../../quantizer.hpp"
+#include "../scales.hpp"
+#include "stage.hpp"
+
+namespace ws::matmul {
+
+// Eight values of a block, as bf16.
+template <Format kFormat>
+struct MxValues;
+
+template <>
+struct MxValues<Format::mxfp4> {
+  // Quantised and dequantised. `peak` is the bits of the block's largest magnitude.
+  template <class Quantizer>
+  static WS_DEVICE u32x4 round(u32x4 values, u32 peak) {
+    return round_to_fp4(Quantizer::break_ties(values), Quantizer::scale_for(peak));
+  }
+
+  // The n-th eight of a block's codes, times the pair in `scales`, and interleaved.
+  static WS_DEVICE u32x4 widen(const u32x4* block, int n, u32 scales) {
+    return fp4_to_bf16_interleaved(block[0][n], scales);
+  }
+};
+
+// It rounds the values to those of their codes, and never forms the codes.
+template <class S, dtypes::Dtype kDtype, class Quantizer>
+  requires kIsMx<S::kA>
+class QuantizingReader<S, kDtype, Quantizer> : public WideRows<S> {
+ public:
+  static WS_DEVICE QuantizingReader dense(const Operand& a, u32 first_row, u32 count) {
+    return {{a, first_row, count}};
+  }
+
+  WS_DEVICE void convert(const Patch<S>& patch) const {
+    WideBlock block = this->own_block(patch);
+#pragma unroll
+    for (u32x4& chunk : block.chunks) chunk = quant::rounded_to_odd<kDtype>({{chunk}});
+    const u32 peak = quant::peak_of(block.chunks);
+#pragma unroll
+    for (u32x4& chunk : block.chunks) {
+      chunk = interleave_bf16(MxValues<S::kA>::template round<Quantizer>(chunk, peak));
+    }
+    patch.put(block);
+  }
+};
+
+// Each lane copies its own block, and the word that holds its scale.
+template <class S, Layout kScaleLayout>
+  requires kIsMx<S::kA>
+class CopyingReader<S, kScaleLayout> {
+  static constexpr int kChunks = kStepChunks<S::kA>;
+
+ public:
+  Rows<S> rows;
+  Scales<kScaleLayout, S::kBlocks> scales;
+  u32 first_scale_row;
+
+  static WS_DEVICE CopyingReader dense(const Operand& a, u32 first_row, u32 count) {
+    return {{a, first_row, count},
+            {a.scales, first_row + count, a.scale_row_stride, a.scale_block_stride},
+            first_row};
+  }
+
+  WS_DEVICE void copy(const Patch<S>& patch) const {
+    const u8* own = rows.data + (row(patch) * rows.stride + block(patch) * kChunks * kBlockBytes);
+#pragma unroll
+    for (int n = 0; n < kChunks; ++n) {
+      copy_chunk_or_zeros(place(patch, n), own + n * kBlockBytes, exists(patch));
+    }
+    copy_word_around(place(patch, kChunks), scale(patch), exists(patch));
+  }
+
+  WS_DEVICE void convert(const Patch<S>& patch) const {
+    const u32 factors = e8m0_to_bf16x2(copied_byte(place(patch, kChunks), scale(patch)));
+    u32x4 codes[kChunks];
+#pragma unroll
+    for (int n = 0; n < kChunks; ++n) codes[n] = load<u32x4>(place(patch, n));
+    WideBlock block;
+#pragma unroll
+    for (int n = 0; n < 4; ++n) block.chunks[n] = MxValues<S::kA>::widen(codes, n, factors);
+    patch.put(block);
+  }
+
+ private:
+  static WS_DEVICE u32 row(const Patch<S>& patch) { return patch.first_row + lane_row(); }
+  static WS_DEVICE u32 block(const Patch<S>& patch) { return patch.first_block + lane_block(); }
+
+  // One of the four chunks that the patch has for each lane.
+  static WS_DEVICE u32x4* place(const Patch<S>& patch, u32 n) {
+    return patch.at(n % 2 * 4 + lane_index() / 8, n / 2, lane_index() % 8);
+  }
+
+  WS_DEVICE bool exists(const Patch<S>& patch) const {
+    return row(patch) < rows.count && is_within_k<S>(block(patch));
+  }
+
+  WS_DEVICE const u8* scale(const Patch<S>& patch) const {
+    return scales.buffer.address(scales.offset(first_scale_row + row(patch), block(patch)));
+  }
+};
+
+}  // namespace ws::matmul
