@@ -79,7 +79,7 @@ def candidates(
             most_rows = hints.rows or next(height for height in _HEIGHTS if height >= rows)
             band = hints.band or (down if down < 1.5 * _MOST_BAND else _MOST_BAND)
             stagger = band > 1 and _may_stagger(spec) if hints.stagger is None else hints.stagger
-            stages = hints.stages or (3 if rows <= 48 else 2)
+            stages = hints.stages or (3 if rows <= (48 if spec.a_format is MXFP4 else 64) else 2)
             for fused in hinted(hints.fused, fusings_for(spec, m)):
                 if is_free and fused and rows > 64:
                     continue

@@ -47,6 +47,8 @@ class Gfx950Tiling(CostedTiling):
     def wanted_stages(self) -> int:
         """Unquantised activations are most of the bytes, and two stages hold only one of them."""
         wanted = max(super().wanted_stages, min(self.row_tiles, 2))
+        if self.spec.a_format is not MXFP4:
+            wanted = max(wanted, 2)  # Its K tiles take too long to multiply with no load in flight.
         return 3 if wanted == 2 and self.fused and self.rows >= TILE else wanted
 
     @property
@@ -121,7 +123,7 @@ class Gfx950Tiling(CostedTiling):
     def _product_registers(self) -> int:
         """For products that wait for their fp32 scales, or for MXFP4 weights once widened."""
         if self.spec.a_format is FP8:
-            return 4 * self.col_tiles
+            return 4 * self.col_tiles * min(self.steps, 2)
         widens = self.spec.a_format.bits == 16 and self.spec.b_format is MXFP4
         return 16 * self.col_tiles * self.steps * widens
 

@@ -12,7 +12,7 @@ constexpr Problem kProblem{.n = 2112, .k = 7168, .layout = Layout::shuffled, .bi
     .a_format = Format::fp8, .b_format = Format::fp8};
 constexpr Tiling kM4{.rows = 4, .cols = 64, .waves = 4, .slices = 1, .steps = 4, .stages = 2,
     .splits = 7, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 4512};
-constexpr Tiling kM16{.rows = 16, .cols = 64, .waves = 4, .slices = 1, .steps = 4, .stages = 1,
+constexpr Tiling kM16{.rows = 16, .cols = 64, .waves = 4, .slices = 1, .steps = 4, .stages = 2,
     .splits = 7, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 18048};
 constexpr Tiling kM32{.rows = 32, .cols = 64, .waves = 8, .slices = 2, .steps = 1, .stages = 3,
     .splits = 7, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 35584};

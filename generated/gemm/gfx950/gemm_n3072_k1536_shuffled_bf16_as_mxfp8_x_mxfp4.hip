@@ -20,7 +20,7 @@ constexpr Tiling kM64{.rows = 16, .cols = 64, .waves = 6, .slices = 3, .steps = 
     .splits = 1, .band = 4, .stagger = 2, .fused = 1, .elastic = 1, .lds_bytes = 39456};
 constexpr Tiling kM256{.rows = 32, .cols = 192, .waves = 6, .slices = 1, .steps = 4, .stages = 2,
     .splits = 1, .band = 8, .stagger = 3, .fused = 1, .elastic = 1, .lds_bytes = 35872};
-constexpr Tiling kM1024{.rows = 96, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
+constexpr Tiling kM1024{.rows = 96, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 3,
     .splits = 1, .band = 8, .stagger = 6, .fused = 1, .elastic = 3, .lds_bytes = 56864};
 constexpr Tiling kLarge{.rows = 160, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 5, .lds_bytes = 94784};

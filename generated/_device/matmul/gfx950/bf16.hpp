@@ -12,16 +12,18 @@ template <Format kActivations>
 struct Product<kActivations> {
   static constexpr int kPasses = 4;
 
-  template <int kRow, int kStep, class Rows, class Weights, int kColTiles, class Meanwhile>
+  template <int kRow, int kSteps, class Rows, class Weights, int kColTiles, class Meanwhile>
   static WS_DEVICE void add(const Rows& rows, const Weights& weights, f32x4 (&acc)[kColTiles],
                             Meanwhile meanwhile) {
-    unrolled<4>([&](auto n) {
-      if constexpr (kStep + n > 0) space_chain<kPasses, kColTiles>();
-      const u32x4 b = chunk<n>(rows.codes[kRow][kStep]);
+    unrolled<4 * kSteps>([&](auto index) {
+      constexpr int kStep = index / 4, kChunk = index % 4;
+      if constexpr (index > 0) space_chain<kPasses, kColTiles>();
+      const u32x4 b = chunk<kChunk>(rows.codes[kRow][kStep]);
       unrolled<kColTiles>(
-          [&](auto col) { acc[col] = mfma(operand<col, kStep, n>(weights), b, acc[col]); });
+          [&](auto col) { acc[col] = mfma(operand<col, kStep, kChunk>(weights), b, acc[col]); });
+      if constexpr (kChunk == 3) [[clang::always_inline]]
+        meanwhile(Constant<kStep>{});
     });
-    [[clang::always_inline]] meanwhile(Constant<kStep>{});
   }
 
   static WS_DEVICE f32x4 mfma(u32x4 a, u32x4 b, f32x4 c) {

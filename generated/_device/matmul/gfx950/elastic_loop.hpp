@@ -84,7 +84,8 @@ class ElasticLoop {
       }
     }
     if constexpr (kHeld > 0) {
-      multiply_tile<S, kHeld>(held_, cols_[(S::kKTiles - 1) % kStages], acc, [](int) {});
+      Product<S::kA>::template add<kHeld, S::kSteps>(held_, cols_[(S::kKTiles - 1) % kStages],
+                                                     acc[kHeld], [](int) {});
       pin_row_tiles<S>(acc, kHeld, kHeld + 1);
     }
     wait_for_mfma();
@@ -151,8 +152,9 @@ class ElasticLoop {
       // Nothing is held yet. Seeing scales of zero, clang would switch to the unscaled opcode.
       unrolled<S::kSteps>(after);
     } else {
-      multiply_tile<S, kTile>(kIsHeld ? held_ : round.read,
-                              kIsHeld ? last_cols : cols_[round.stage], acc, after);
+      Product<S::kA>::template add<kTile, S::kSteps>(kIsHeld ? held_ : round.read,
+                                                     kIsHeld ? last_cols : cols_[round.stage],
+                                                     acc[kTile], after);
     }
     if constexpr (kHeld > 0 && kTurn == kHeld) held_ = round.read;
     sync_wave();  // Or the compiler would sink loads into the branch that uses them.

@@ -22,15 +22,6 @@ WS_DEVICE void pin_row_tiles(Accumulators<S>& acc, int first_row_tile, int end_r
   }
 }
 
-// Adds the products of row tile kRow, and calls `meanwhile(step)` beside each K step's.
-template <class S, int kRow, class Rows, class Weights, class Meanwhile>
-WS_DEVICE void multiply_tile(const Rows& rows, const Weights& weights, Accumulators<S>& acc,
-                             Meanwhile meanwhile) {
-  unrolled<S::kSteps>([&](auto step) {
-    Product<S::kA>::template add<kRow, step>(rows, weights, acc[kRow], meanwhile);
-  });
-}
-
 // Adds one K tile's products, reading each row tile from LDS two ahead of its MFMAs. `halfway` is
 // other work, which overlaps the first half's MFMAs.
 template <class S, class Weights, class Halfway>
@@ -44,7 +35,7 @@ WS_DEVICE void multiply(const Stage<S>& stage, const Weights& weights, Accumulat
   unrolled<S::kRowTiles>([&](auto tile) {
     if constexpr (tile + kAhead < S::kRowTiles) stage.read(tile + kAhead, rows);
     keep_order();
-    multiply_tile<S, tile>(rows, weights, acc, [](int) {});
+    Product<S::kA>::template add<tile, S::kSteps>(rows, weights, acc[tile], [](int) {});
     keep_order();
     if constexpr (tile + 1 == kHalf) {
       pin_row_tiles<S>(acc, 0, kHalf);

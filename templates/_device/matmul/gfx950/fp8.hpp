@@ -10,25 +10,35 @@ template <>
 struct Product<Format::fp8> {
   static constexpr int kPasses = 8;
 
-  template <int kRow, int kStep, class Rows, class Weights, int kColTiles, class Meanwhile>
+  // Each step's products are scaled after the next step's MFMAs have started.
+  template <int kRow, int kSteps, class Rows, class Weights, int kColTiles, class Meanwhile>
   static WS_DEVICE void add(const Rows& rows, const Weights& weights, f32x4 (&acc)[kColTiles],
                             Meanwhile meanwhile) {
-    f32x4 products[kColTiles];
-    float scales[kColTiles];  // A lane's results are all in one row.
+    f32x4 products[kSteps][kColTiles];
+    float scales[kSteps][kColTiles];  // A lane's results are all in one row.
+    const auto join = [&](int step) {
 #pragma unroll
-    for (int col = 0; col < kColTiles; ++col) {
-      products[col] = mfma_f32_16x16x128_fp8(weights.codes[col][kStep], rows.codes[kRow][kStep], 0);
-      pin(products[col]);
-      scales[col] =
-          bit_cast<float>(weights.scales[col][kStep]) * bit_cast<float>(rows.scales[kRow][kStep]);
-    }
-    [[clang::always_inline]] meanwhile(Constant<kStep>{});
+      for (int n = 0; n < 4 * kColTiles; ++n) {
+        const int col = n / 4;
+        float sum = multiply_add(products[step][col][n % 4], scales[step][col], acc[col][n % 4]);
+        pin(sum);  // Keeps it out of a packed instruction, which would wait for the MFMAs.
+        acc[col][n % 4] = sum;
+      }
+    };
+    unrolled<kSteps>([&](auto step) {
+      const float row_scale = bit_cast<float>(rows.scales[kRow][step]);
 #pragma unroll
-    for (int n = 0; n < 4 * kColTiles; ++n) {
-      float sum = multiply_add(products[n / 4][n % 4], scales[n / 4], acc[n / 4][n % 4]);
-      pin(sum);  // Keeps it out of a packed instruction, which would wait for other waves' MFMAs.
-      acc[n / 4][n % 4] = sum;
-    }
+      for (int col = 0; col < kColTiles; ++col) {
+        products[step][col] =
+            mfma_f32_16x16x128_fp8(weights.codes[col][step], rows.codes[kRow][step], 0);
+        pin(products[step][col]);
+        scales[step][col] = row_scale * bit_cast<float>(weights.scales[col][step]);
+      }
+      [[clang::always_inline]] meanwhile(step);
+      if constexpr (step > 0) [[clang::always_inline]]
+        join(step - 1);
+    });
+    [[clang::always_inline]] join(kSteps - 1);
   }
 };
 
