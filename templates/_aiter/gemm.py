@@ -102,6 +102,8 @@ def gemm_a8w8_blockscale(
     isBpreshuffled: bool | torch.Tensor | None = False,
     config: object = None,
     skip_reduce: bool | None = False,
+    kernel_type: object = None,
+    backend: object = None,
     *,
     y: torch.Tensor | None = None,
 ) -> torch.Tensor:
@@ -136,6 +138,8 @@ def gemm_a8w8_blockscale_preshuffle(
     config: object = None,
     skip_reduce: bool | None = False,
     is_x_scale_tranposed: bool | None = True,  # As aiter spells it.
+    kernel_type: object = None,
+    backend: object = None,
 ) -> torch.Tensor:
     """Triton's form of the last, with the weights viewed with 16 rows to a row."""
     require("w.is_shuffled", getattr(w, "is_shuffled", None), True, None)
@@ -154,6 +158,8 @@ def gemm_a16w16(
     config: object = None,
     activation: str | None = None,
     skip_reduce: bool | None = False,
+    kernel_type: object = None,
+    backend: object = None,
     *,
     otype: torch.dtype | None = None,
 ) -> torch.Tensor:
