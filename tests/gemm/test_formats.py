@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import generated
 from codegen.errors import SpecError
-from codegen.families.gemm.inputs import make_case
+from codegen.families.gemm.inputs import Case, make_case
 from codegen.families.gemm.plan import plan
 from codegen.families.gemm.spec import GemmHints, GemmSpec
 from codegen.families.quant.inputs import make_values
@@ -85,6 +85,13 @@ def test_any_m_with_strided_rows_and_either_order_of_scales(generate_package, ma
     case.arguments["a"] = torch.cat([codes, codes | 0x7F], dim=1).view(FP8)[:, : CODES.k]
     case.arguments["a_scale"] = strided(scales.contiguous()) if by_row else scales
     assert_accurate(generate_package(spec_text(*QUICK)), case)
+
+
+def test_rows_that_overlap_are_read_within_their_storage(package):
+    case = make_case(CODES, 5)
+    codes = case.arguments["a"].flatten()[: CODES.k + 4 * 16].clone()
+    a = codes.as_strided((5, CODES.k), (16, 1))
+    assert_accurate(package, Case(case.arguments | {"a": a}, (a, *case.plain[1:])))
 
 
 def test_activations_are_rounded_as_the_quantiser_rounds_them(package):

@@ -111,9 +111,11 @@ class CopyingReader {
       : codes_(a.data + u64(first_row) * a.stride, (rows - 1) * a.stride + kRowBytes),
         scales_(a.scales, first_row + rows, a.scale_row_stride, a.scale_block_stride) {
     if (!kQuads) scales_.buffer = Buffer(a.scales, kOutOfBounds);  // Each offset is checked here.
+    // Rows past the last lie past the buffer's end, unless rows overlap. Then they repeat the last.
+    const u32 furthest = a.stride < kRowBytes ? (rows - 1) * a.stride : kOutOfBounds;
 #pragma unroll
     for (int pass = 0; pass < Chunks::kPasses; ++pass) {
-      code_offsets_[pass] = Chunks::row(pass) * a.stride + chunk(pass) * 16;
+      code_offsets_[pass] = smaller(Chunks::row(pass) * a.stride, furthest) + chunk(pass) * 16;
     }
 #pragma unroll
     for (int pass = 0; pass < kScalePasses; ++pass) {
