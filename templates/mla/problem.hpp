@@ -71,7 +71,8 @@ struct Shape : ScheduleDefaults {
   static constexpr int kThreads = kTiling.threads, kLdsBytes = kTiling.lds_bytes;
   static constexpr int kTileTokens = kTiling.tile_tokens, kCounterStride = mla::kCounterStride;
   static constexpr bool kGangs = kTiling.gangs, kHalfPartials = kTiling.half_partials;
-  static constexpr int kSweepCost = kTiling.wide ? 3 : 0;
+  // Tiles go by sooner in a gang, which memory does not hold up.
+  static constexpr int kSweepCost = !kTiling.wide ? 0 : kGangs ? 5 : 3;
   static constexpr bool kAlignsShares = kTiling.wide;
   static constexpr int kPartialBytes =
       kSweepRows * (kHalfPartials ? 2 * kValueDim + 2 * kRowStatsBytes * kWavesPerRow

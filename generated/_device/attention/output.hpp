@@ -29,9 +29,9 @@ template <class S>
 struct RowResult {
   static constexpr int kQuads = S::kWaveChannels / 16;
 
+  f32x4 quads[kQuads];
   RowStats stats;
   float factor;
-  f32x4 quads[kQuads];
 };
 
 // `row` gives the lane's `quad(n)` of PV, and the `divisor()`: the row sum, at the scale of the

@@ -62,9 +62,10 @@ class ScoreWave {
   }
 
   WS_DEVICE void exponentiate(Products products, u32 hidden, PanelHandoff<S>& handoff) {
-    f32x8 scores;
-    scores.lo = rounded_product(products.subtiles[0], scale_);
-    scores.hi = rounded_product(products.subtiles[1], scale_);
+    f32x8 scores = 0;
+#pragma unroll
+    for (int n = 0; n < 8; ++n)
+      scores[n] = rounded_product(products.subtiles[n / 4][n % 4], scale_);
     if (ballot(hidden)) [[unlikely]] {
       hidden >>= 4 * lane_quarter();
 #pragma unroll

@@ -54,7 +54,7 @@ struct MainLoop {
       const Tiles tiles{{cache, segment}, storage.stages, storage.pages};
       tiles.request_pages(storage.pages);
       tiles.wait_for_pages();
-      tiles.load(0), tiles.load(1);
+      tiles.load(0);
     }
     return {};
   }
@@ -118,7 +118,8 @@ struct MainLoop {
     const Segment<S>& segment = tiles.segment;
     float poison = segment.request.poison;
     pin(poison), pin(value_scale);  // Into vector registers: the loop is short of scalar ones.
-    ValueWave<S> wave;
+    ValueWave<S> wave;  // Its zeros are written while the first tile's copies leave the queue.
+    tiles.load(1);
     sync_workgroup();  // The queries are written.
     tiles.wait(0);
     sync_workgroup();  // A

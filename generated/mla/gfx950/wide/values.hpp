@@ -43,22 +43,23 @@ class ValueWave {
 
   // Takes a tile into the row maxima. Before the first there is nothing to rescale.
   WS_DEVICE void rescale(Operands& p, bool is_first) {
+    float earlier[kPanels<S>];
     bool rises = false;
 #pragma unroll
-    for (int n = 0; n < kPanels<S>; ++n) rises |= p.max(n) > maxima_[n];
-    if (ballot(rises)) [[unlikely]] {
+    for (int n = 0; n < kPanels<S>; ++n) {
+      earlier[n] = maxima_[n];
+      rises |= p.max(n) > earlier[n];
+      maxima_[n] = p.max(n) > earlier[n] ? p.max(n) + Operands::kHeadroom : earlier[n];
+      p.bring_under(n, maxima_[n]);
+    }
+    if (ballot(rises & !is_first)) [[unlikely]] {
 #pragma unroll
       for (int n = 0; n < kPanels<S>; ++n) {
-        const float max = p.max(n) > maxima_[n] ? p.max(n) + Operands::kHeadroom : maxima_[n];
-        const float factor = fast_exp2(maxima_[n] - max);
-        maxima_[n] = max;
-        if (is_first) continue;
+        const float factor = fast_exp2(earlier[n] - maxima_[n]);
 #pragma unroll
-        for (f32x16& strip : acc_[n]) strip *= factor;
+        for (f32x16& strip : acc_[n]) pin(strip), pin(strip *= factor);
       }
     }
-#pragma unroll
-    for (int n = 0; n < kPanels<S>; ++n) p.bring_under(n, maxima_[n]);
   }
 
   WS_DEVICE void accumulate(int strip, int round, Values values, const Operands& p) {
