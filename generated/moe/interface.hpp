@@ -35,5 +35,11 @@ constexpr u32 kFewChoices = 256;
 constexpr u32 kCombineColumns = 1024;
 // Octets of x that each of its threads quantises.
 constexpr u32 kFewOctets = 4;
+// What sm_90's keep, if they give any up.
+constexpr u32 kProducerRegisters = 56;
+// With more, sm_90 prepares x in larger parts.
+constexpr u32 kManyTokens = 128;
+// Of x, for each thread then.
+constexpr u32 kManyOctets = 8;
 
 }  // namespace ws::moe

@@ -37,6 +37,12 @@ FEW_CHOICES = 256
 COMBINE_COLUMNS = 1024
 # Octets of x that each of its threads quantises.
 FEW_OCTETS = 4
+# What sm_90's keep, if they give any up.
+PRODUCER_REGISTERS = 56
+# With more, sm_90 prepares x in larger parts.
+MANY_TOKENS = 128
+# Of x, for each thread then.
+MANY_OCTETS = 8
 
 
 class PrepareArguments(NamedTuple):
@@ -181,6 +187,19 @@ class GroupedDownArguments(NamedTuple):
     rows: int
     bias: torch.Tensor | None
     products: torch.Tensor | None
+
+
+class StreamKDownArguments(NamedTuple):
+    list: torch.Tensor | None
+    w2: torch.Tensor | None
+    w2_scales: torch.Tensor | None
+    h: torch.Tensor | None
+    h_scales: torch.Tensor | None
+    rows: int
+    bias: torch.Tensor | None
+    products: torch.Tensor | None
+    partials: torch.Tensor | None
+    counters: torch.Tensor | None
 
 
 class CombineArguments(NamedTuple):

@@ -97,6 +97,9 @@ class Call:
             window_tokens=self.window_tokens,
             list_stride=self.down_lists.shape[1],
         )
+        if self.plan.row_multiple > 1 and self.tokens > interface.MANY_TOKENS:
+            octets = self.x_codes.numel() // 16  # With the rows' padding.
+            quantizers = ceil_div(octets, interface.MANY_OCTETS * SORT_THREADS)
         grid = (sorters + 1 + self.windows + quantizers, 1, 1)
         self._run("prepare", grid, SORT_THREADS, sort_lds_bytes(self.backend), arguments)
 
@@ -119,10 +122,8 @@ class Call:
             return self._run_gate_up(
                 interface.GateUpArguments(**common, counters=self._h_counters())
             )
-        shape = (count, self.tier.gate_up_rows, 2 * interface.PANEL_COLUMNS)
-        common["partials"] = self.backend.scratch(shape, torch.float32)
-        counters = self.backend.counters(count)
-        self._run_gate_up(interface.StreamKGateUpArguments(**common, counters=counters))
+        common |= self._workspace(count, self.tier.gate_up_rows)
+        self._run_gate_up(interface.StreamKGateUpArguments(**common))
 
     def sorting_gate_up(
         self, w1: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None
@@ -178,14 +179,21 @@ class Call:
     ) -> None:
         products = self.backend.scratch((self.choices, out.shape[1]), torch.float32)
         common: dict[str, Any] = dict(list=self.down_lists, products=products, rows=self.choices)
-        h: dict[str, Any] = dict(h=self.h, h_scales=self.h_scales)
-        arguments = interface.GroupedDownArguments(
-            **common, **h, w2=w2, w2_scales=scales, bias=bias
-        )
-        self._run_down((self.tier.down_workgroups, 1, 1), arguments)
+        own = common | dict(h=self.h, h_scales=self.h_scales, w2=w2, w2_scales=scales, bias=bias)
+        grid = (self.tier.down_workgroups, 1, 1)
+        if count := self.tier.partials:
+            own |= self._workspace(count, self.tier.down_rows)
+            self._run_down(grid, interface.StreamKDownArguments(**own))
+        else:
+            self._run_down(grid, interface.GroupedDownArguments(**own))
         sums = interface.CombineArguments(**common, routes=self.routes, out=out)
         grid = (self.tokens * ceil_div(out.shape[1], interface.COMBINE_COLUMNS), 1, 1)
         self._run(f"combine_{self.tier_name}", grid, interface.COMBINE_COLUMNS // 4, 0, sums)
+
+    def _workspace(self, partials: int, rows: int) -> dict[str, Any]:
+        """For Stream-K."""
+        values = self.backend.scratch((partials, rows, 2 * interface.PANEL_COLUMNS), torch.float32)
+        return dict(partials=values, counters=self.backend.counters(partials))
 
     def _down_splits(self) -> int:
         """The best for even routing."""
@@ -238,7 +246,7 @@ class Call:
                 "past the limit of 2 GiB; split the batch"
             )
         values = self.backend.scratch((rows, row_bytes), torch.uint8)
-        if self.plan.operand_bits == 16:
+        if self.plan.operand_bits == 16 and self.kernel.spec["w_dtype"] == "mxfp4":
             return values, None
         k_tiles = ceil_div(width // BLOCK_ELEMS, SCALE_TILE_BLOCKS)
         return values, self.backend.scratch((k_tiles, rows, SCALE_TILE_BLOCKS), torch.uint8)

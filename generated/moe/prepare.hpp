@@ -45,16 +45,20 @@ WS_DEVICE void quantize_x(const u8* x, u32 row_bytes, const u8* given_scales,
                           const Inputs<kProblem>& inputs, u32 tokens, u32 job) {
   constexpr u32 kRowOctets = kProblem.live_hidden() / 8;
   const auto octet = [&](int i) { return (job * kOctets + i) * kSortThreads + thread_index(); };
-  const auto fetch = [&](int i) {
-    const u32 row = smaller(octet(i) / kRowOctets, tokens - 1), column = octet(i) % kRowOctets * 8;
+  const auto fetch = [&](u32 row, u32 column) {
     if constexpr (kProblem.takes_codes()) {
       return given_operand<kProblem>(x, row_bytes, given_scales, row, column);
     } else {
       return load<u32x4>(x + (row * row_bytes + 2 * column));
     }
   };
-  decltype(fetch(0)) loaded[kOctets];
-  unrolled<kOctets>([&](int i) { loaded[i] = fetch(i); });
+  if constexpr (requires { inputs.store_many(tokens, job, fetch); }) {
+    if (WS_UNLIKELY(tokens > kManyTokens)) return inputs.store_many(tokens, job, fetch);
+  }
+  decltype(fetch(0, 0)) loaded[kOctets];
+  unrolled<kOctets>([&](int i) {
+    loaded[i] = fetch(smaller(octet(i) / kRowOctets, tokens - 1), octet(i) % kRowOctets * 8);
+  });
   keep_order();
   unrolled<kOctets>([&](int i) {
     const u32 token = octet(i) / kRowOctets, column = octet(i) % kRowOctets * 8;

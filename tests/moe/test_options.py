@@ -61,7 +61,7 @@ def test_random_calls_in_every_tier(package, machine, spec):
             inputs["swiglu_limit"] = draw.uniform(0.5, 2)
         out, launches = assert_accurate(package, inputs)
         assert out.dtype == (torch.float16 if spec.out_dtype == "fp16" else torch.bfloat16)
-        assert len(launches) <= 3
+        assert len(launches) <= 3 + ("combine" in launches[-1].symbol)
         assert machine.gpu or not any(launch.kernel.spills for launch in launches)
 
 

@@ -1,5 +1,6 @@
 """What MoE specs may say, and what they add to the generated package."""
 
+import dataclasses
 import difflib
 import re
 
@@ -35,7 +36,6 @@ def test_impossible_specs_are_refused(generate_package, text, message):
 LONGEST = {"scale_rule": "rceil", "activation": "swiglu_clamped", "bias": True, "top_k": 32}
 APART = {"medium_down_rows": 112, "large_down_rows": 128, "huge_down_rows": 96}  # No tiers merge.
 LAYER = variant(experts=257, top_k=9, hidden=7168)  # It has every tier.
-WIDE = variant(experts=257, top_k=9, intermediate=2048)  # And so has this, grouped.
 
 
 def changed_lines(folder, target, before, after):
@@ -59,7 +59,7 @@ def changed_lines(folder, target, before, after):
     [
         ("gfx950", variant(experts=128, hidden=32768, intermediate=32768, **LONGEST), APART),
         ("gfx950", variant(experts=2048, hidden=32768, intermediate=32768, **LONGEST), APART),
-        ("sm_90", variant(experts=2048, hidden=32768, intermediate=32768, **LONGEST), {}),
+        ("sm_90", variant(experts=768, hidden=32768, intermediate=32768, **LONGEST), {}),
         (
             "sm_90",
             variant(experts=100, hidden=30720, intermediate=30720, **LONGEST),
@@ -69,7 +69,7 @@ def changed_lines(folder, target, before, after):
     ],
 )
 def test_a_shape_adds_under_40_lines_of_at_most_100_columns(tmp_path, target, spec, hints):
-    others = spec_text(LAYER, WIDE)
+    others = spec_text(dataclasses.replace(spec, ties="even"), **hints)  # It has the same entries.
     added = spec_text(spec, **hints).partition("\n")[2]
     lines = changed_lines(tmp_path, target, others, others + added)
     assert 35 < len(lines) < 40 and max(len(line[1:]) for line in lines) <= 100
@@ -88,9 +88,9 @@ def test_a_retune_changes_only_numbers(tmp_path):
 
 def test_on_sm_90_the_large_tiers_hints_hold_at_any_size_and_keep_their_window():
     spec = variant(experts=257, top_k=9, hidden=7168, intermediate=2048)
-    assert plan(spec, MoeHints(), SM_90).row.window_tokens == 512
+    assert plan(spec, MoeHints(), SM_90).tiers[-1].down.grouped
     tiers = plan(spec, MoeHints(large_down_waves=16, large_down_depth=4), SM_90).tiers
     downs = [tier.down for tier in tiers if tier.name in ("large", "huge")]
     assert {(down.waves, down.depth, down.window_tokens) for down in downs} == {(16, 4, 256)}
-    tiers = plan(spec, MoeHints(huge_down_depth=3), SM_90).tiers
-    assert {tier.down.window_tokens for tier in tiers[2:]} == {256}
+    down = plan(spec, MoeHints(huge_down_depth=3), SM_90).tiers[-1].down
+    assert down.grouped and down.depth == 3

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from codegen.targets import GFX950
-from tests.moe.support import NARROW, TASK, assert_accurate, routed, run, with_ids
+from tests.moe.support import NARROW, TASK, assert_accurate, routed, run, spec_text, with_ids
 
 pytestmark = pytest.mark.usefixtures("machine")
 
@@ -42,7 +42,9 @@ def test_all_tokens_on_one_expert(package):
     assert_accurate(package, with_ids(NARROW, [[-1, 8, -1]] * 700))
 
 
-def test_more_tokens_than_fit_one_window(package, machine):
+def test_more_tokens_than_fit_one_window(generate_package, package, machine):
+    if machine.target == "sm_90":  # Without a hint, it would have no windows.
+        package = generate_package(spec_text(NARROW, large_down_rows=48))
     _, launches = assert_accurate(package, routed(NARROW, 2051))
     x, y, z = launches[2].grid
     windows = x // GFX950.xcds * z if machine.target == "gfx950" else y

@@ -1,7 +1,7 @@
 """Chooses an MoE kernel's tilings. `templates/moe/problem.hpp` has the terms."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from ...family import Objection, Unplannable
@@ -31,9 +31,8 @@ class Tier:
         gate_up, down = self.gate_up, self.down
         lds = [t.footprint.lds_bytes * t.target.dynamic_lds for t in (gate_up, down)]
         sizes = (gate_up.rows, gate_up.threads, down.rows, down.threads, down.workgroups, *lds)
-        return table.Tier._make(
-            (int(gate_up.sorted_tokens > 0), *sizes, gate_up.partials, int(down.grouped))
-        )
+        sorts, partials = int(gate_up.sorted_tokens > 0), max(gate_up.partials, down.partials)
+        return table.Tier._make((sorts, *sizes, partials, int(down.grouped)))
 
 
 @dataclass(frozen=True)
@@ -52,10 +51,14 @@ class MoePlan:
     @property
     def row(self) -> table.Plan:
         gate_up, down = self.tiers[-1].gate_up, self.tiers[-1].down
+        windowed = [tier.down for tier in self.tiers if not tier.down.grouped] or [down]
         return table.Plan(
             operand_bits=gate_up.operand_bits,
             gate_up_workgroups=gate_up.workgroups,
-            window_tokens=down.window_tokens,
+            window_tokens=windowed[-1].window_tokens,
+            huge_from=next(
+                (t.least_tokens for t in self.tiers if t.name == "huge"), TIERS["huge"][0]
+            ),
             few_tokens=self.few_tokens,
             row_multiple=gate_up.row_multiple,
             xcds=down.target.xcds * down.splits_m_tiles,
@@ -66,12 +69,14 @@ class MoePlan:
 
 
 def plan(spec: MoeSpec, hints: MoeHints, target: Target) -> MoePlan:
-    if spec.operand_bits == 8 and target.name == "sm_90":
-        raise Unplannable(Objection("a_dtype", f"{target.name} lacks this format"))
-    tiers = (
+    tiers = [
         Tier(name, TIERS[name].start, *(_tiling(spec, hints, target, name, p) for p in PROJECTIONS))
         for name in TILINGS[target.name].tiers
-    )
+    ]
+    hinted = (_given(hints, tier.name, p) for tier in tiers[-2:] for p in PROJECTIONS)
+    if not any(hinted):  # The last tier starts only where the one before is outgrown.
+        least = max(tiers[-1].least_tokens, tiers[-2].gate_up.most_tokens + 1)
+        tiers[-1] = replace(tiers[-1], least_tokens=least)
     return MoePlan(spec, tuple(next(equal) for _, equal in groupby(tiers, _kernels)))
 
 
@@ -93,10 +98,9 @@ def _tiling(spec: MoeSpec, hints: MoeHints, target: Target, tier: str, projectio
     """The most rows that are useful and that the hints leave room for."""
     kind = TILINGS[target.name]
     tokens = TIERS[tier][-1]
-    hinted = [name for name in kind.sharing_tiers if _given(hints, name, projection)]
-    if hinted and tier in kind.sharing_tiers:
-        tier = tier if tier in hinted else kind.sharing_tiers[0]
-        tokens = kind.hinted_window if projection == "down" else tokens
+    if tier in kind.sharing_tiers and _given(hints, released := kind.sharing_tiers[0], projection):
+        tier = tier if _given(hints, tier, projection) else released
+        tokens = kind.hinted_window if (tier, projection) == (released, "down") else tokens
     given = _given(hints, tier, projection)
     try:
         return first_fit(kind.candidates(spec, target, projection, tokens, given))

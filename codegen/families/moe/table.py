@@ -12,20 +12,21 @@ class Tier(NamedTuple):
     down_workgroups: int  # For each window of tokens.
     gate_up_lds: int = 0  # Bytes of dynamic LDS.
     down_lds: int = 0
-    partials: int = 0  # In gate_up's workspace, each an M tile by two panels.
+    partials: int = 0  # In a Stream-K workspace, each an M tile by two panels.
     grouped: int = 0  # Whether down writes each row's product, for `combine`, and has no windows.
 
 
 class Plan(NamedTuple):
     """A tier that is left out would only repeat the one before it."""
 
-    operand_bits: int  # Of an activation in scratch memory. Under 16, it has scales too.
     gate_up_workgroups: int
-    window_tokens: int  # The most in a window. A tier of fewer tokens has room for all its own.
     small: Tier
     medium: Tier | None = None
     large: Tier | None = None
     huge: Tier | None = None
+    huge_from: int = 513  # Until then, `large` serves.
+    operand_bits: int = 16  # Of an activation in scratch memory. Under 16, it has scales too.
+    window_tokens: int = 0  # The most in a window. A tier of fewer has room for all its own.
     few_tokens: int = 0  # Up to this many, `prepare_few` stands in for `prepare`.
     row_multiple: int = 1  # If more, rows of activations are padded to it and x is always copied.
     xcds: int = 0  # If given, down's grid is laid out by XCD and may split the M tiles.
@@ -39,5 +40,6 @@ class Plan(NamedTuple):
         return {name: range(least, most + 1) for name, (least, most) in ends.items()}
 
     def tier(self, tokens: int) -> tuple[str, Tier]:
-        reached = (name for name, counts in self.tiers().items() if counts.start <= tokens)
+        starts = {name: counts.start for name, counts in self.tiers().items()}
+        reached = (name for name, n in (starts | {"huge": self.huge_from}).items() if n <= tokens)
         return [(name, tier) for name in reached if (tier := getattr(self, name))][-1]

@@ -30,13 +30,13 @@ class Tiling(ABC):
     tile_rows: ClassVar[int]  # Of a row tile.
     row_multiple: ClassVar[int] = 1  # If more, x and h lie padded in an order of the target's own.
     thread_octets: ClassVar[int] = 1  # Of x, that each thread of `prepare` quantises.
-    splits_k: ClassVar[bool] = False  # Whether gate_up does, and so takes a workspace.
+    splits_k: ClassVar[bool] = False  # Whether grouped GEMMs do, and so take a workspace.
     copies_prepare: ClassVar[bool] = False  # Whether the usual call has a copy of its own.
     splits_m_tiles: ClassVar[bool] = False  # Whether down may, as each call decides.
     tried: ClassVar[Mapping[str, Sequence[int]]] = {"waves": (4, 8), "depth": (1, 2, 3)}  # By tune.
     tiers: ClassVar[tuple[str, ...]] = ("small", "medium", "large")  # The last has no limit.
     # Tiers that were released as the first of them. Its hints hold in the others unless they have
-    # their own, and any hint for down keeps the window, and so the LDS, that they were made for.
+    # their own, and those for down keep the window, and so the LDS, that they were made for.
     sharing_tiers: ClassVar[tuple[str, ...]] = ()
     hinted_window: ClassVar[int]
     sorting_tiers: ClassVar[tuple[str, ...]] = ()  # Those in which gate_up may sort for itself.
@@ -98,8 +98,17 @@ class Tiling(ABC):
         return 0
 
     @property
+    def most_tokens(self) -> int:
+        """That gate_up's tiling suits, if it may serve beyond its tier."""
+        return 0
+
+    @property
+    def register_budget(self) -> int:
+        return self.target.register_budget(self.threads // self.target.wave_lanes)
+
+    @property
     def partials(self) -> int:
-        """The most that gate_up's workspace holds, each an M tile by two panels."""
+        """The most that its Stream-K workspace holds, each an M tile by two panels."""
         return 0
 
     @property
@@ -121,7 +130,7 @@ class Tiling(ABC):
             yield Objection("rows", f"use a multiple of {self.tile_rows} on {self.target.name}")
         yield from self.footprint.objections(
             self.target,
-            self.target.register_budget(self.threads // self.target.wave_lanes),
+            self.register_budget,
             lds=Objection("depth", "use fewer waves or less depth"),
             registers=Objection("rows", "use fewer rows, fewer waves or less depth"),
             loads=Objection("depth", "use less depth"),

@@ -7,20 +7,18 @@
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 128, .top_k = 4, .hidden = 2880, .intermediate = 2880,
     .layout = Layout::shuffled, .scale_rule = ScaleRule::rceil, .ties = Ties::even,
-    .activation = Activation::swiglu_clamped, .bias = true, .a_dtype = Dtype::bf16};
-constexpr u32 kGateUpWorkgroups = 132, kWindowTokens = 512, kDownSplits = 2;
+    .activation = Activation::swiglu_clamped, .bias = true, .a_dtype = Dtype::bf16,
+    .maps_choices = true};
+constexpr u32 kGateUpWorkgroups = 132, kWindowTokens = 0, kDownSplits = 2;
 constexpr Tiling
     kSmallGateUp{.rows = 8, .waves = 16, .teams = 4, .steps = 2, .depth = 4, .lds_bytes = 216064},
-    kSmallDown{.rows = 8, .waves = 16, .teams = 4, .steps = 2, .depth = 4, .lds_bytes = 223232},
-    kMediumGateUp{.rows = 8, .waves = 16, .teams = 4, .steps = 2, .depth = 4, .lds_bytes = 216064},
-    kMediumDown{.rows = 8, .waves = 16, .teams = 4, .steps = 2, .depth = 3, .lds_bytes = 193536},
-    kLargeGateUp{.rows = 24, .waves = 16, .teams = 4, .steps = 1, .depth = 4, .lds_bytes = 188416},
-    kLargeDown{.rows = 24, .waves = 8, .teams = 2, .steps = 1, .depth = 4, .lds_bytes = 223232},
-    kHugeGateUp{.rows = 152, .waves = 8, .teams = 1, .steps = 1, .depth = 4, .lds_bytes = 202752},
-    kHugeDown{.rows = 24, .waves = 8, .teams = 2, .steps = 1, .depth = 4, .lds_bytes = 223232};
+    kSmallDown{.rows = 8, .waves = 16, .teams = 4, .steps = 2, .depth = 4, .lds_bytes = 214016},
+    kLargeGateUp{.rows = 48, .waves = 16, .steps = 2, .depth = 3, .lds_bytes = 193536},
+    kLargeDown{.rows = 48, .waves = 16, .steps = 2, .depth = 3, .lds_bytes = 185344},
+    kHugeGateUp{.rows = 144, .waves = 8, .pairs = 2, .steps = 1, .depth = 4, .lds_bytes = 230400},
+    kHugeDown{.rows = 144, .waves = 8, .pairs = 2, .steps = 1, .depth = 4, .lds_bytes = 226304};
 }  // namespace ws::moe::WS_NAME
 #include "entries/prepare.hpp"
-#include "entries/small.hpp"
-#include "entries/medium.hpp"
-#include "entries/large.hpp"
-#include "entries/huge.hpp"
+#include "entries/small_grouped.hpp"
+#include "entries/large_grouped.hpp"
+#include "entries/huge_grouped.hpp"

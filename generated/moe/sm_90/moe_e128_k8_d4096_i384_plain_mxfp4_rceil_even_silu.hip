@@ -7,20 +7,21 @@
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 128, .top_k = 8, .hidden = 4096, .intermediate = 384,
     .layout = Layout::plain, .scale_rule = ScaleRule::rceil, .ties = Ties::even,
-    .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4};
-constexpr u32 kGateUpWorkgroups = 132, kWindowTokens = 256, kDownSplits = 2;
+    .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4,
+    .maps_choices = true};
+constexpr u32 kGateUpWorkgroups = 132, kWindowTokens = 0, kDownSplits = 2;
 constexpr Tiling
     kSmallGateUp{.rows = 8, .waves = 16, .teams = 4, .steps = 2, .depth = 4, .lds_bytes = 216064},
-    kSmallDown{.rows = 8, .waves = 16, .teams = 4, .steps = 2, .depth = 4, .lds_bytes = 223232},
+    kSmallDown{.rows = 8, .waves = 16, .teams = 4, .steps = 2, .depth = 4, .lds_bytes = 214016},
     kMediumGateUp{.rows = 16, .waves = 16, .teams = 4, .steps = 2, .depth = 3, .lds_bytes = 215040},
-    kMediumDown{.rows = 16, .waves = 16, .teams = 4, .steps = 1, .depth = 5, .lds_bytes = 220160},
-    kLargeGateUp{.rows = 48, .waves = 16, .teams = 4, .steps = 1, .depth = 3, .lds_bytes = 220160},
-    kLargeDown{.rows = 24, .waves = 16, .teams = 4, .steps = 1, .depth = 3, .lds_bytes = 203776},
-    kHugeGateUp{.rows = 160, .waves = 8, .teams = 1, .steps = 1, .depth = 4, .lds_bytes = 206848},
-    kHugeDown{.rows = 24, .waves = 16, .teams = 4, .steps = 1, .depth = 3, .lds_bytes = 203776};
+    kMediumDown{.rows = 16, .waves = 16, .teams = 4, .steps = 2, .depth = 3, .lds_bytes = 209920},
+    kLargeGateUp{.rows = 48, .waves = 16, .steps = 2, .depth = 3, .lds_bytes = 193536},
+    kLargeDown{.rows = 48, .waves = 16, .steps = 2, .depth = 3, .lds_bytes = 185344},
+    kHugeGateUp{.rows = 144, .waves = 8, .pairs = 2, .steps = 1, .depth = 4, .lds_bytes = 226304},
+    kHugeDown{.rows = 144, .waves = 8, .pairs = 2, .steps = 1, .depth = 4, .lds_bytes = 222208};
 }  // namespace ws::moe::WS_NAME
 #include "entries/prepare.hpp"
-#include "entries/small.hpp"
-#include "entries/medium.hpp"
-#include "entries/large.hpp"
-#include "entries/huge.hpp"
+#include "entries/small_grouped.hpp"
+#include "entries/medium_grouped.hpp"
+#include "entries/large_grouped.hpp"
+#include "entries/huge_grouped.hpp"

@@ -7,20 +7,21 @@
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 257, .top_k = 9, .hidden = 7168, .intermediate = 256,
     .layout = Layout::shuffled, .scale_rule = ScaleRule::rceil, .ties = Ties::even,
-    .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4};
-constexpr u32 kGateUpWorkgroups = 132, kWindowTokens = 256, kDownSplits = 1;
+    .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4,
+    .maps_choices = true};
+constexpr u32 kGateUpWorkgroups = 132, kWindowTokens = 512, kDownSplits = 1;
 constexpr Tiling
     kSmallGateUp{.rows = 8, .waves = 16, .teams = 4, .steps = 2, .depth = 4, .lds_bytes = 216064},
     kSmallDown{.rows = 8, .waves = 16, .teams = 4, .steps = 2, .depth = 4, .lds_bytes = 223232},
     kMediumGateUp{.rows = 16, .waves = 16, .teams = 4, .steps = 2, .depth = 3, .lds_bytes = 215040},
-    kMediumDown{.rows = 16, .waves = 16, .teams = 4, .steps = 1, .depth = 5, .lds_bytes = 220160},
-    kLargeGateUp{.rows = 32, .waves = 16, .teams = 4, .steps = 1, .depth = 4, .lds_bytes = 224256},
-    kLargeDown{.rows = 16, .waves = 16, .teams = 4, .steps = 1, .depth = 4, .lds_bytes = 216064},
-    kHugeGateUp{.rows = 160, .waves = 8, .teams = 1, .steps = 1, .depth = 4, .lds_bytes = 210944},
-    kHugeDown{.rows = 16, .waves = 16, .teams = 4, .steps = 1, .depth = 4, .lds_bytes = 216064};
+    kMediumDown{.rows = 8, .waves = 16, .teams = 4, .steps = 2, .depth = 3, .lds_bytes = 193536},
+    kLargeGateUp{.rows = 48, .waves = 16, .steps = 2, .depth = 3, .lds_bytes = 193536},
+    kLargeDown{.rows = 24, .waves = 16, .teams = 4, .steps = 1, .depth = 2, .lds_bytes = 223232},
+    kHugeGateUp{.rows = 144, .waves = 8, .pairs = 2, .steps = 1, .depth = 4, .lds_bytes = 230400},
+    kHugeDown{.rows = 144, .waves = 8, .pairs = 2, .steps = 1, .depth = 4, .lds_bytes = 226304};
 }  // namespace ws::moe::WS_NAME
 #include "entries/prepare.hpp"
 #include "entries/small.hpp"
 #include "entries/medium.hpp"
 #include "entries/large.hpp"
-#include "entries/huge.hpp"
+#include "entries/huge_grouped.hpp"

@@ -7,17 +7,18 @@
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 33, .top_k = 9, .hidden = 7168, .intermediate = 512,
     .layout = Layout::shuffled, .scale_rule = ScaleRule::even, .ties = Ties::away,
-    .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4};
-constexpr u32 kGateUpWorkgroups = 132, kWindowTokens = 256, kDownSplits = 1;
+    .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4,
+    .maps_choices = true};
+constexpr u32 kGateUpWorkgroups = 132, kWindowTokens = 0, kDownSplits = 1;
 constexpr Tiling
     kSmallGateUp{.rows = 16, .waves = 16, .teams = 4, .steps = 2, .depth = 3, .lds_bytes = 215040},
-    kSmallDown{.rows = 16, .waves = 16, .teams = 4, .steps = 2, .depth = 3, .lds_bytes = 219136},
-    kMediumGateUp{.rows = 48, .waves = 16, .teams = 4, .steps = 1, .depth = 3, .lds_bytes = 220160},
-    kMediumDown{.rows = 48, .waves = 8, .teams = 2, .steps = 1, .depth = 5, .lds_bytes = 210944},
-    kLargeGateUp{.rows = 160, .waves = 8, .teams = 1, .steps = 1, .depth = 4, .lds_bytes = 210944},
-    kLargeDown{.rows = 88, .waves = 8, .teams = 1, .steps = 1, .depth = 3, .lds_bytes = 232448};
+    kSmallDown{.rows = 16, .waves = 16, .teams = 4, .steps = 2, .depth = 3, .lds_bytes = 209920},
+    kMediumGateUp{.rows = 48, .waves = 16, .steps = 2, .depth = 3, .lds_bytes = 193536},
+    kMediumDown{.rows = 48, .waves = 16, .steps = 2, .depth = 3, .lds_bytes = 185344},
+    kLargeGateUp{.rows = 144, .waves = 8, .pairs = 2, .steps = 1, .depth = 4, .lds_bytes = 230400},
+    kLargeDown{.rows = 144, .waves = 8, .pairs = 2, .steps = 1, .depth = 4, .lds_bytes = 226304};
 }  // namespace ws::moe::WS_NAME
 #include "entries/prepare.hpp"
-#include "entries/small.hpp"
-#include "entries/medium.hpp"
-#include "entries/large.hpp"
+#include "entries/small_grouped.hpp"
+#include "entries/medium_grouped.hpp"
+#include "entries/large_grouped.hpp"

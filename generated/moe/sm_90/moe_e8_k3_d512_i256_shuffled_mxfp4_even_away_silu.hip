@@ -7,17 +7,18 @@
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 8, .top_k = 3, .hidden = 512, .intermediate = 256,
     .layout = Layout::shuffled, .scale_rule = ScaleRule::even, .ties = Ties::away,
-    .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4};
-constexpr u32 kGateUpWorkgroups = 132, kWindowTokens = 256, kDownSplits = 4;
+    .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4,
+    .maps_choices = true};
+constexpr u32 kGateUpWorkgroups = 132, kWindowTokens = 0, kDownSplits = 4;
 constexpr Tiling
-    kSmallGateUp{.rows = 24, .waves = 16, .teams = 4, .steps = 1, .depth = 4, .lds_bytes = 188416},
-    kSmallDown{.rows = 24, .waves = 16, .teams = 4, .steps = 1, .depth = 4, .lds_bytes = 192512},
-    kMediumGateUp{.rows = 64, .waves = 8, .teams = 1, .steps = 2, .depth = 4, .lds_bytes = 210944},
-    kMediumDown{.rows = 64, .waves = 8, .teams = 2, .steps = 1, .depth = 4, .lds_bytes = 209920},
-    kLargeGateUp{.rows = 160, .waves = 8, .teams = 1, .steps = 1, .depth = 4, .lds_bytes = 210944},
-    kLargeDown{.rows = 120, .waves = 4, .teams = 1, .steps = 1, .depth = 4, .lds_bytes = 212992};
+    kSmallGateUp{.rows = 48, .waves = 16, .steps = 2, .depth = 3, .lds_bytes = 193536},
+    kSmallDown{.rows = 48, .waves = 16, .steps = 2, .depth = 3, .lds_bytes = 185344},
+    kMediumGateUp{.rows = 64, .waves = 16, .steps = 2, .depth = 3, .lds_bytes = 218112},
+    kMediumDown{.rows = 64, .waves = 16, .steps = 2, .depth = 3, .lds_bytes = 209920},
+    kLargeGateUp{.rows = 144, .waves = 8, .pairs = 2, .steps = 1, .depth = 4, .lds_bytes = 230400},
+    kLargeDown{.rows = 144, .waves = 8, .pairs = 2, .steps = 1, .depth = 4, .lds_bytes = 226304};
 }  // namespace ws::moe::WS_NAME
 #include "entries/prepare.hpp"
-#include "entries/small.hpp"
-#include "entries/medium.hpp"
-#include "entries/large.hpp"
+#include "entries/small_grouped.hpp"
+#include "entries/medium_grouped.hpp"
+#include "entries/large_grouped.hpp"

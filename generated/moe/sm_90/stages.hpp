@@ -9,39 +9,72 @@
 
 namespace ws::moe {
 
-// One K tile of an M tile's rows and of the team's panels. A row of weights has kElems, of which
-// K is the first kLiveElems. With kAlternates, each panel is 16 rows of gate and then 16 of up.
-template <Tiling kTiling, Layout kLayout, u32 kElems, u32 kLiveElems, bool kAlternates = false>
-struct Stage {
-  static constexpr Layout kCodeLayout = kLayout;
-  static constexpr bool kShuffled = kLayout == Layout::shuffled;
-  static constexpr bool kInterleaved = kAlternates;
-  static constexpr u32 kPanels = 2 * kTiling.warpgroups();
-  static constexpr u32 kBlocks = kTiling.steps * kStepBlocks;
-  static constexpr u32 kRowBlocks = kElems / quant::kBlockElems;
-  static constexpr u32 kLiveBlocks = kLiveElems / quant::kBlockElems;
-  static constexpr u32 kKTiles = ceil_div(kLiveBlocks, kBlocks);
-  // Plain scales come in aligned words, and a row's may start in the middle of one.
-  static constexpr u32 kRowScaleWords = kShuffled ? 2 : kTiling.steps + (kRowBlocks % 4 > 0);
-  static constexpr u32 kCodeStride = kPanelColumns + 2;  // Padded, to spread reads over banks.
+// What a projection multiplies.
+struct Operands {
+  Dtype weights;
+  Layout layout;
+  u32 elems, live_elems;     // In a row of weights, and the first of them that make up K.
+  bool interleaved = false;  // Whether each panel is 16 rows of gate and then 16 of up.
+  bool fp8_rows = false;     // Whether the M tile's rows are FP8, rather than 16 bits wide.
+};
 
-  SwizzledTile rows[2 * kTiling.steps][kTiling.row_tiles()];
-  u32x4 codes[kPanels][kBlocks][kCodeStride];
-  u32 scales[kPanels][kPanelColumns * kRowScaleWords];
+// gate_up multiplies FP8 in float16. The FP8 tensor cores' short sums would move enough of h across
+// rounding boundaries to put some tokens' error over 1e-2.
+constexpr Operands gate_up_operands(Problem problem) {
+  return {problem.w_dtype, problem.layout, u32(problem.hidden), u32(problem.live_hidden()),
+          problem.gate_mode == GateMode::interleave};
+}
 
-  static WS_DEVICE bool exists(u32 k_tile, u32 block) {
-    return kLiveBlocks % kBlocks == 0 || k_tile * kBlocks + block < kLiveBlocks;
+constexpr Operands down_operands(Problem problem) {
+  return {problem.w_dtype,
+          problem.layout,
+          u32(problem.intermediate),
+          u32(problem.live_intermediate()),
+          false,
+          problem.w_dtype == Dtype::fp8_e4m3};
+}
+
+// Each format of weights defines these two: mxfp4.hpp and fp8.hpp.
+//
+// A stage is one K tile of an M tile's rows and of the team's panels. Beside what `StageShape` has:
+//   rows[tile of K][row tile], codes[panel][chunk][row]
+//   copy_scales(scales, k_tile, thread, panels)   starts a producer's copies of the weights' scales
+//   row_scales[row]                               if kScalesRows
+template <Tiling kTiling, Operands kOperands>
+struct Stage;
+
+// A consumer warpgroup's `add<kRowTiles>(stage, k_tile, acc)`, which leaves no wgmma in flight.
+template <Tiling kTiling, Operands kOperands>
+class Multiplier;
+
+// A chunk of weights has kChunkElems.
+template <Tiling kTiling, Operands kOperands, u32 kChunkElems>
+struct StageShape {
+  static constexpr u32 kPanels = 2 * kTiling.team_pairs();
+  static constexpr u32 kStepChunks = kStepElems / kChunkElems;  // In a row of weights.
+  static constexpr u32 kChunks = kTiling.steps * kStepChunks;
+  static constexpr u32 kRowChunks = kOperands.elems / kChunkElems;
+  static constexpr u32 kLiveChunks = kOperands.live_elems / kChunkElems;
+  static constexpr u32 kKTiles = ceil_div(kLiveChunks, kChunks);
+  static constexpr u32 kStepTiles = kOperands.fp8_rows ? 1 : 2;  // Swizzled ones, along K.
+
+  static WS_DEVICE bool exists(u32 k_tile, u32 chunk) {
+    return kLiveChunks % kChunks == 0 || k_tile * kChunks + chunk < kLiveChunks;
+  }
+};
+
+// Where a team's panels lie. A pair begins kPairStride rows of weights after the one before, and
+// its second panel kPanelStride after its first.
+template <u32 kPairStride, u32 kPanelStride>
+struct Panels {
+  u32 first;  // Among all experts' rows.
+  u32 pairs;  // Those that exist. The others keep stale data, which reaches only their own results.
+
+  static constexpr u32 offset(u32 panel) {
+    return panel / 2 * kPairStride + panel % 2 * kPanelStride;
   }
 
-  // A scale's byte in its panel is the sum of these two.
-  static WS_DEVICE u32 scale_of_lane(u32 row, u32 block) {
-    if constexpr (kShuffled) return quant::shuffled_scale_offset(row, block, 8);
-    return 4 * kRowScaleWords * row + row * kRowBlocks % 4 + block;
-  }
-
-  static WS_DEVICE u32 scale_of_step(u32 k_tile, u32 step) {
-    return kShuffled ? (k_tile * kTiling.steps + step) % 2 * 2 : step * kStepBlocks;
-  }
+  WS_DEVICE bool exists(u32 panel) const { return panel / 2 < pairs; }
 };
 
 // A thread's way round its team's ring.

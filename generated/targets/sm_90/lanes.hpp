@@ -29,14 +29,16 @@ WS_DEVICE T reduce_neighbours(T value, Op op) {
   return reduce_butterfly<1, kLanes>(value, op);
 }
 
+// With kStride, the four lanes lie that far apart.
+template <u32 kStride = 1>
 WS_DEVICE u32x4 transpose_neighbours(u32x4 v) {
   const auto trade = [](u32& first, u32& second, u32 bit) {
     const bool upper = lane_index() & bit;
     const u32 other = __shfl_xor_sync(kAllLanes, upper ? first : second, bit);
     first = upper ? other : first, second = upper ? second : other;
   };
-  trade(v.x, v.y, 1), trade(v.z, v.w, 1);
-  trade(v.x, v.z, 2), trade(v.y, v.w, 2);
+  trade(v.x, v.y, kStride), trade(v.z, v.w, kStride);
+  trade(v.x, v.z, 2 * kStride), trade(v.y, v.w, 2 * kStride);
   return v;
 }
 

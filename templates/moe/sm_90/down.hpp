@@ -1,4 +1,4 @@
-// The down projection: out = the weighted sum of h w2^T over each token's experts.
+// The down projection by windows: out = the weighted sum of h w2^T over each token's experts.
 //
 // A workgroup owns, for one window, two panels of the output for each warpgroup of a team. Its
 // teams take the window's M tiles round-robin, and add them to accumulators in LDS in the list's
@@ -80,11 +80,12 @@ template <Problem kProblem, Tiling kTiling, u32 kMostTokens, u32 kSplits>
 struct Down {
   static constexpr u32 kWarpgroupColumns = 2 * kPanelColumns;
 
-  using Stage =
-      moe::Stage<kTiling, kProblem.layout, kProblem.intermediate, kProblem.live_intermediate()>;
+  static_assert(kTiling.pairs == 1);
+  static constexpr Operands kOperands = down_operands(kProblem);
+  using Stage = moe::Stage<kTiling, kOperands>;
   using TeamRing = moe::TeamRing<kTiling, Stage>;
-  using Consumer = moe::Consumer<kTiling, Stage>;
-  using Producer = moe::Producer<kTiling, Stage, kWarpgroupColumns, kPanelColumns>;
+  using Consumer = moe::Consumer<kTiling, kOperands>;
+  using Producer = moe::Producer<kTiling, kOperands, Panels<kWarpgroupColumns, kPanelColumns>>;
 
   struct Shared {
     typename TeamRing::Stages stages;
@@ -146,7 +147,7 @@ struct Down {
   static constexpr u32 kColumns = kTiling.warpgroups() * kWarpgroupColumns;
   // More from every multiprocessor would leave L2 before it is read.
   static constexpr bool kPrefetchesAhead =
-      kTiling.teams * kColumns * Stage::kLiveBlocks * quant::kBlockBytes <= 128 << 10;
+      kTiling.teams * kColumns * Stage::kLiveChunks * sizeof(u32x4) <= 128 << 10;
 
   // From an index among this split's M tiles.
   static WS_DEVICE u32 in_list(u32 index) { return index * kSplits + workgroup_x() % kSplits; }
@@ -178,9 +179,9 @@ struct Down {
       const MTile m_tile = m_tile_of(present, in_list(index), kTiling.rows);
       present = next, next = entry(index + 2 * kTiling.teams);
       const int rows = held(m_tile.rows - producer.row(0));
-      const u8* values = h.base() + h.locate(m_tile.first_row + producer.row(0));
       producer.load(
-          w2, first_weights(m_tile.expert), {0, Stage::kKTiles}, values,
+          w2, {first_weights(m_tile.expert), kTiling.team_pairs()}, {0, Stage::kKTiles},
+          h.from(m_tile.first_row + producer.row(0), m_tile.rows),
           [&](u32 pass) { return int(pass * Producer::kPassRows) < rows; },
           [&](u32 pass) { return h.locate(pass * Producer::kPassRows); },
           [&](u32 k_tile, u32 stage) {
@@ -206,8 +207,9 @@ struct Down {
                          Consumer& consumer, const MTile& m_tile, u32 index) const {
     const u32 first = first_weights(m_tile.expert) + role.warpgroup * kWarpgroupColumns;
     const f32x2 bias = fetch_bias<kProblem, kPanelColumns>(w2, first);
-    f32x4 acc[kRowTiles];
-    consumer.template multiply<kRowTiles>({0, Stage::kKTiles}, acc);
+    f32x4 pair[1][kRowTiles];
+    consumer.template multiply<kRowTiles>({0, Stage::kKTiles}, pair);
+    const auto& acc = pair[0];
 
     // Routes and addresses are worked out first, to keep the team's turn at the window short.
     const Route* own = shared.routes[role.team][ring.held()] + 2 * lane_quarter();
