@@ -228,7 +228,8 @@ def mla_absorb_cache(
     product_rows = ceil_div(all_groups, groups)
     key_waves = ceil_div(kv_lora_rank + rope_dim, 8 * wave_lanes)
     parts = ceil_div(key_waves + ceil_div(heads * rope_dim, 8 * wave_lanes), 4)
-    _grid = (heads, product_rows + ceil_div(16 * parts, heads), ceil_div(tokens, 16 * tiles))
+    spans = 32 if tiles == 4 else 16
+    _grid = (heads, product_rows + ceil_div(spans * parts, heads), ceil_div(tokens, 16 * tiles))
     if min(_grid) > 0:
         _args = (slots, positions, kv_scale, q_scale, tokens, queries, heads, int(product_rows),
             q_nope, q_pe, w, kv_c, k_pe, kv, cos, sin, w_scale, block_scales, kv_block_scales, out,
@@ -240,7 +241,7 @@ def mla_absorb_cache(
             _declared.stride(block_scales, 0), _declared.stride(block_scales, 1),
             _declared.stride(kv_block_scales, 0), _declared.stride(out, 0),
             _declared.stride(out, 1), int(across), int(narrow_grid), int(rounds), int(most_tiles),
-            int(tiles), int(all_groups), int(groups), int(key_waves), int(parts))
+            int(tiles), int(all_groups), int(groups), int(key_waves), int(parts), int(spans))
         _symbol = kernel.name + ("_narrow" if (rounds <= 1) else "_one" if (tiles == 1) else "_two"
             if (tiles == 2) else "_most")
         _threads, _lds_bytes, _ = kernel.plan

@@ -83,7 +83,8 @@ mla_absorb_cache_w_bf16_kv_bf16_narrow(
     int all_groups,
     int groups,
     int key_waves,
-    int parts) {
+    int parts,
+    int spans) {
   if (workgroup_y() < product_rows) {
     const batched::Workgroup<kProduct.with(16, 1), batched::Product> workgroup = {
         .x = {q_nope, q_nope_stride1, q_nope_stride0},
@@ -98,7 +99,8 @@ mla_absorb_cache_w_bf16_kv_bf16_narrow(
     return;
   }
 
-  // In the other rows, 16 workgroups in turn take the same chunks of `tiles` tokens each.
+  // In the other rows, a workgroup takes one part of the chunks of kSpan tokens.
+  constexpr u32 kSpan = 1, kSpans = 16 * 1 / kSpan;
   const latent::Tokens<kProblem> work = {
       .positions = positions, .slots = slots,
       .tokens = u32(tokens), .queries = u32(queries), .heads = u32(heads),
@@ -112,9 +114,9 @@ mla_absorb_cache_w_bf16_kv_bf16_narrow(
       .out = {out, out_stride0, out_stride1}, .skip_padding = false,
   };
   const u32 index = (workgroup_y() - product_rows) * heads + workgroup_x();
-  const u32 first = (workgroup_z() * 16 + index % 16) * 1;
-  const u32 chunk = index / 16 * 128 + thread_index();
-  work.run<1>(first, chunk);
+  const u32 first = (workgroup_z() * kSpans + index % kSpans) * kSpan;
+  const u32 chunk = index / kSpans * 128 + thread_index();
+  work.run<kSpan>(first, chunk);
 }
 
 WS_KERNEL(128)
@@ -170,7 +172,8 @@ mla_absorb_cache_w_bf16_kv_bf16_one(
     int all_groups,
     int groups,
     int key_waves,
-    int parts) {
+    int parts,
+    int spans) {
   if (workgroup_y() < product_rows) {
     const batched::Workgroup<kProduct.with(32, 1), batched::Product> workgroup = {
         .x = {q_nope, q_nope_stride1, q_nope_stride0},
@@ -185,7 +188,8 @@ mla_absorb_cache_w_bf16_kv_bf16_one(
     return;
   }
 
-  // In the other rows, 16 workgroups in turn take the same chunks of `tiles` tokens each.
+  // In the other rows, a workgroup takes one part of the chunks of kSpan tokens.
+  constexpr u32 kSpan = 1, kSpans = 16 * 1 / kSpan;
   const latent::Tokens<kProblem> work = {
       .positions = positions, .slots = slots,
       .tokens = u32(tokens), .queries = u32(queries), .heads = u32(heads),
@@ -199,9 +203,9 @@ mla_absorb_cache_w_bf16_kv_bf16_one(
       .out = {out, out_stride0, out_stride1}, .skip_padding = false,
   };
   const u32 index = (workgroup_y() - product_rows) * heads + workgroup_x();
-  const u32 first = (workgroup_z() * 16 + index % 16) * 1;
-  const u32 chunk = index / 16 * 128 + thread_index();
-  work.run<1>(first, chunk);
+  const u32 first = (workgroup_z() * kSpans + index % kSpans) * kSpan;
+  const u32 chunk = index / kSpans * 128 + thread_index();
+  work.run<kSpan>(first, chunk);
 }
 
 WS_KERNEL(128)
@@ -257,7 +261,8 @@ mla_absorb_cache_w_bf16_kv_bf16_two(
     int all_groups,
     int groups,
     int key_waves,
-    int parts) {
+    int parts,
+    int spans) {
   if (workgroup_y() < product_rows) {
     const batched::Workgroup<kProduct.with(32, 2), batched::Product> workgroup = {
         .x = {q_nope, q_nope_stride1, q_nope_stride0},
@@ -272,7 +277,8 @@ mla_absorb_cache_w_bf16_kv_bf16_two(
     return;
   }
 
-  // In the other rows, 16 workgroups in turn take the same chunks of `tiles` tokens each.
+  // In the other rows, a workgroup takes one part of the chunks of kSpan tokens.
+  constexpr u32 kSpan = 2, kSpans = 16 * 2 / kSpan;
   const latent::Tokens<kProblem> work = {
       .positions = positions, .slots = slots,
       .tokens = u32(tokens), .queries = u32(queries), .heads = u32(heads),
@@ -286,9 +292,9 @@ mla_absorb_cache_w_bf16_kv_bf16_two(
       .out = {out, out_stride0, out_stride1}, .skip_padding = false,
   };
   const u32 index = (workgroup_y() - product_rows) * heads + workgroup_x();
-  const u32 first = (workgroup_z() * 16 + index % 16) * 2;
-  const u32 chunk = index / 16 * 128 + thread_index();
-  work.run<2>(first, chunk);
+  const u32 first = (workgroup_z() * kSpans + index % kSpans) * kSpan;
+  const u32 chunk = index / kSpans * 128 + thread_index();
+  work.run<kSpan>(first, chunk);
 }
 
 WS_KERNEL(128)
@@ -344,7 +350,8 @@ mla_absorb_cache_w_bf16_kv_bf16_most(
     int all_groups,
     int groups,
     int key_waves,
-    int parts) {
+    int parts,
+    int spans) {
   if (workgroup_y() < product_rows) {
     const batched::Workgroup<kProduct.with(32, 3), batched::Product> workgroup = {
         .x = {q_nope, q_nope_stride1, q_nope_stride0},
@@ -359,7 +366,8 @@ mla_absorb_cache_w_bf16_kv_bf16_most(
     return;
   }
 
-  // In the other rows, 16 workgroups in turn take the same chunks of `tiles` tokens each.
+  // In the other rows, a workgroup takes one part of the chunks of kSpan tokens.
+  constexpr u32 kSpan = 3, kSpans = 16 * 3 / kSpan;
   const latent::Tokens<kProblem> work = {
       .positions = positions, .slots = slots,
       .tokens = u32(tokens), .queries = u32(queries), .heads = u32(heads),
@@ -373,7 +381,7 @@ mla_absorb_cache_w_bf16_kv_bf16_most(
       .out = {out, out_stride0, out_stride1}, .skip_padding = false,
   };
   const u32 index = (workgroup_y() - product_rows) * heads + workgroup_x();
-  const u32 first = (workgroup_z() * 16 + index % 16) * 3;
-  const u32 chunk = index / 16 * 128 + thread_index();
-  work.run<3>(first, chunk);
+  const u32 first = (workgroup_z() * kSpans + index % kSpans) * kSpan;
+  const u32 chunk = index / kSpans * 128 + thread_index();
+  work.run<kSpan>(first, chunk);
 }
