@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from ..errors import UserError
+from ..plugins.losses import find_loss
 from .formats import Format, Fp8Blocks, Mxfp4, NotOurs, Unquantized
 from .layers import Experts, Indexer, Latents, Linear, Mla, Norm, Other, Router
 from .model import Model, Part
@@ -154,7 +155,11 @@ class Engine(abc.ABC):
         dtype, is_divided = self.model.dtype, layer.divided_k and self.model.options.tp > 1
         keys: dict[str, Any] = {"n": layer.n, "k": layer.k, "layout": "plain"}
         keys["bias"] = (False, True) if layer.bias and is_divided else layer.bias
-        return call("gemm", **keys, b_dtype=dtype, a_dtype=dtype, out_dtype=out_dtype or dtype)
+        loses = find_loss("bf16_gemm", {"tokens": 1, "columns": layer.n})
+        note = "only with WAVESMITH_ALL_SIZES=1" if loses else ""
+        return call(
+            "gemm", note, **keys, b_dtype=dtype, a_dtype=dtype, out_dtype=out_dtype or dtype
+        )
 
     def fp8_experts(self, layer: Experts) -> Outcome:
         keys = {"w_dtype": FP8, "a_dtype": FP8, "scale_rule": "reciprocal"}

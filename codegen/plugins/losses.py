@@ -16,11 +16,9 @@ class Loss(NamedTuple):
 
 LOSSES = (
     Loss("gemm", {"tokens": 1025}, "large layers are modelled only level with aiter's"),
-    Loss("fp8_gemm", {"tokens": 1025}, "large layers are modelled only level with aiter's"),
     Loss("bf16_gemm", {"tokens": 65}, "nothing shows a lead over hipBLASLt"),
+    Loss("bf16_gemm", {"columns": 513}, "16-bit layers are modelled only level with aiter's"),
     Loss("batched_gemm", {"tokens": 257}, "nothing shows a lead over aiter's Triton kernels"),
-    # A request's rows are its heads times its queries.
-    Loss("mla", {"rows": 128, "requests": 2}, "aiter's published times beat ours"),
     Loss("moe", {"tokens": 1025}, "aiter's published times beat ours on some models"),
 )
 

@@ -64,18 +64,13 @@ def _tokens(name: str) -> Sizes:
     return lambda call: {"tokens": call[name].shape[:-1].numel()}
 
 
+def _gemm_sizes(weight: str) -> Sizes:
+    return lambda call: {**_tokens("x")(call), "columns": len(call[weight])}
+
+
 def _tokens_of_heads(name: str, heads_are_second: str = "") -> Sizes:
     """Of a [heads, tokens, K], unless that flag says that it is transposed."""
     return lambda call: {"tokens": call[name].shape[0 if call.get(heads_are_second) else 1]}
-
-
-def _mla_sizes(call: Arguments) -> Mapping[str, int]:
-    rows = call["q"].shape[1] * call["max_seqlen_q"]
-    return {"rows": rows, "requests": len(call["qo_indptr"]) - 1}
-
-
-def _gluon_sizes(call: Arguments) -> Mapping[str, int]:
-    return {"rows": call["q_nope"].shape[1:-1].numel(), "requests": len(call["q_nope"])}
 
 
 def _check_expert_layout(call: dict[str, Any]) -> None:
@@ -99,8 +94,8 @@ def _drop_padding_tokens(call: dict[str, Any]) -> None:
 
 
 LINEAR = Operation("linear", _run_linear, "gemm", _tokens("x"))
-FP8_LINEAR = Operation("fp8_linear", _run_fp8_linear, "fp8_gemm", _tokens("x"))
-BF16_LINEAR = Operation("bf16_linear", _run_bf16_linear, "bf16_gemm", _tokens("x"))
+FP8_LINEAR = Operation("fp8_linear", _run_fp8_linear)
+BF16_LINEAR = Operation("bf16_linear", _run_bf16_linear, "bf16_gemm", _gemm_sizes("weight"))
 
 FP8_PRODUCTS = "batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant"
 
@@ -112,14 +107,10 @@ _SIZES = {
     FP8_PRODUCTS: ("batched_gemm", _tokens_of_heads("X", "transpose_bm_in")),
     "fused_fp8_bmm_rope_cat_and_cache_mla": ("batched_gemm", _tokens_of_heads("q_nope")),
     "fused_moe": ("moe", _tokens("hidden_states")),
-    "gemm_a16w16": ("bf16_gemm", _tokens("x")),
+    "gemm_a16w16": ("bf16_gemm", _gemm_sizes("w")),
     "gemm_a4w4": ("gemm", _tokens("A")),
-    "gemm_a8w8_blockscale": ("fp8_gemm", _tokens("XQ")),
-    "gemm_a8w8_blockscale_bpreshuffle": ("fp8_gemm", _tokens("XQ")),
     "gemm_afp4wfp4": ("gemm", _tokens("x")),
     "gemm_afp4wfp4_pre_quant": ("gemm", _tokens("x")),
-    "mla_decode_fwd": ("mla", _mla_sizes),
-    "mla_gluon": ("mla", _gluon_sizes),
 }
 _OUR_NAMES = {
     "gemm_a16w16": {"A": "x", "B": "w"},

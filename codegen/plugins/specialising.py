@@ -1,6 +1,5 @@
 """A package that gains kernels as calls need them. Many processes may share its folders."""
 
-import dataclasses
 import hashlib
 import importlib
 import importlib.util
@@ -22,16 +21,16 @@ class Specialiser:
     """`package` starts with the kernels of the specs in `folder`, which need not exist yet."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        empty = Catalog(folder, discover_families(), (), ())
-        self.package = import_package(
-            _generate(load_specs(folder) if any(folder.rglob("[!.]*.toml")) else empty)
-        )
+        self.folder, self._families = folder, discover_families()
+        catalog = Catalog(folder, self._families, (), ())
+        if any(folder.rglob("[!.]*.toml")):
+            catalog = load_specs(folder, self._families)
+        self.package = import_package(_generate(catalog))
         self._lock = threading.Lock()
 
     def add(self, spec: str, origin: str) -> Path:
         """Saves the text of a spec, and adds its kernel to `package`. Returns the spec's file."""
-        parser = Parser("the spec", discover_families())
+        parser = Parser("the spec", self._families)
         entries = list(parser.entries(tomllib.loads(spec)))
         if parser.problems:
             raise SpecError(parser.problems)
@@ -40,9 +39,10 @@ class Specialiser:
         with self._lock:
             if not (self.folder / file).exists():  # It may have been edited.
                 write_whole(self.folder / file, f"# For {origin}.\n{spec}\n")
-            catalog = load_specs(self.folder)
-            kernels = tuple(kernel for kernel in catalog.kernels if file in kernel.workloads)
-            self._adopt(_generate(dataclasses.replace(catalog, kernels=kernels)), family)
+            known = load_specs(self.folder, self._families).kernels
+            kernels = tuple(kernel for kernel in known if file in kernel.workloads)
+            families = {one.family.name: one.family for one in (entries[0], *kernels)}
+            self._adopt(_generate(Catalog(self.folder, families, kernels, ())), family)
         return self.folder / file
 
     def _adopt(self, other: Path, family: str) -> None:

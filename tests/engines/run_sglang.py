@@ -39,6 +39,7 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap
 from sglang.srt.layers.moe import initialize_moe_config
 from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.quantization import fp8_utils
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
@@ -48,6 +49,8 @@ from sglang.srt.server_args import ServerArgs
 from sglang.srt.utils import common
 
 common.get_amdgpu_memory_capacity = lambda: 288 * 1024  # It would run rocminfo.
+# Only q_b_proj is shuffled, so that the other FP8 layers share vLLM's kernels.
+fp8_utils.use_aiter_triton_gemm_w8a8_tuned_gfx950 = lambda n, k: n != 3072
 
 
 def serve(checkpoint, **options):
@@ -194,7 +197,7 @@ with observing.simulating("sglang") as session, torch.no_grad():
     layer(x)
     results["fp8"] = {
         "launches": len(session.launches) - launches,
-        "too_large": observing.outcome(lambda: layer(x.new_ones(2**13, 512))),
+        "refused": observing.outcome(lambda: layer(x.float())),
     }
     run_indexer(observing.indexer_case())
     with contextlib.suppress(AttributeError):  # The plugin's hook comes first.

@@ -168,7 +168,7 @@ with observing.simulating("vllm") as session, torch.inference_mode():
     results["fp8"] = {
         "launches": len(session.launches) - launches,
         "compiled": (compiled, layer(x)[0]),
-        "too_large": observing.outcome(lambda: layer(x.new_ones(2**13, 512))),
+        "refused": observing.outcome(lambda: layer(x.float())),
     }
     run_indexer(observing.indexer_case())
 observing.save(**results)

@@ -85,19 +85,19 @@ def test_a_linear_layer_is_one_launch_and_compiles_into_one_graph(result):
     assert torch.equal(*result["compiled"])
 
 
-def test_only_the_losing_sizes_go_to_aiter(result):
+def test_only_a_losing_size_and_a_refused_dtype_go_to_aiter(result):
     assert result["too_large"] == "aiter's gemm_afp4wfp4"
-    assert result["fp8"]["too_large"] == "aiter's per_group_quant_hip"
+    assert result["fp8"]["refused"] == "aiter's per_group_quant_hip"
     reasons = set(re.findall(r"leaves (\w+)(?: to the engine)?: (.*)", result["log"]))
     left = {name: why for name, why in reasons if name != "sparse_mla_fwd"}  # aiter's is newer.
     assert left.keys() == {"linear", "fp8_linear"}
-    assert all(re.match(r"from \d+ tokens", why) for why in left.values())
+    assert re.match(r"from \d+ tokens", left["linear"]) and "float32" in left["fp8_linear"]
 
 
 def test_the_engines_log_has_one_summary(result):
     _, summary = result["log"].split("wavesmith, after warm-up:")
     assert "serves linear: gemm_n512_k256_plain_bf16" in summary
-    assert "serves fused_moe: moe_e8_k2_d256_i256" in summary
+    assert "serves fused_moe: moe_e16_k2_d256_i256" in summary
 
 
 def test_the_specs_command_foresees_what_the_plugin_wrote(engine, result, folder, tmp_path):
@@ -108,7 +108,9 @@ def test_the_specs_command_foresees_what_the_plugin_wrote(engine, result, folder
         assert main(["specs", str(folder / model), *options, "--specs", str(tmp_path)]) == 0
     folders = (folder / f"{engine}_specs", tmp_path)
     written, foreseen = ({kernel.name for kernel in load_specs(one).kernels} for one in folders)
-    assert len(written) >= 8
+    assert len(written) >= 16
+    if engine == "sglang":  # Its script keeps most FP8 weights plain.
+        foreseen |= {name.replace("shuffled", "plain") for name in foreseen if "_x_fp8" in name}
     # SGLang brings a float32 buffer only to a model of DeepSeek-R1's size.
     assert {name for name in written - foreseen if not name.endswith("to_fp32")} == set()
 

@@ -33,7 +33,7 @@ RENDERED = {}
 
 
 def render_once(catalog):
-    key = repr([(kernel.spec, kernel.workloads) for kernel in catalog.kernels])
+    key = repr([*catalog.families, *((one.spec, one.workloads) for one in catalog.kernels)])
     return RENDERED.get(key) or RENDERED.setdefault(key, render(catalog))
 
 

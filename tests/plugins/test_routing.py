@@ -10,14 +10,13 @@ import torch
 import generated
 from codegen.plugins.operations import LINEAR
 from codegen.plugins.router import StrictError
-from tests.mla.support import variant
 from tests.plugins.support import THEIRS, is_served, linear, linear_arguments
 from tests.serving import support
 
 
 @pytest.fixture(scope="module")
 def committed(generate_package):
-    mla = "[[kernel]]\nheads = [16, 128]\nq_dtype = 'bf16'\nkv_dtype = 'fp8_e4m3'\n"
+    mla = "[[kernel]]\nheads = 16\nq_dtype = 'bf16'\nkv_dtype = 'fp8_e4m3'\n"
     return Path(generate_package(f"family = 'mla'\n{mla}").__file__).parent
 
 
@@ -51,15 +50,6 @@ def test_losing_sizes_go_to_the_engine_and_make_no_kernel(start, tmp_path):
     assert is_served(linear(router, m=1024))
     assert is_served(router.around("fused_moe")(aiters("fused_moe"), **moe(1024)))
     assert is_served(linear(start(all_sizes=True), m=1025))
-
-
-@pytest.mark.parametrize(
-    ("heads", "requests", "ours"), [(16, 2, True), (128, 1, True), (128, 2, False)]
-)
-def test_wide_attention_loses_beyond_one_request(start, committed, heads, requests, ours):
-    call = support.mla(variant(heads=heads), kv_lens=[5] * requests)[0]
-    hook = start(package=committed).around("mla_decode_fwd")
-    assert is_served(hook(aiters("mla_decode_fwd"), **call)) == ours
 
 
 def test_under_batch_invariance_no_size_chooses_the_kernel(start):
@@ -113,6 +103,7 @@ def test_a_namesake_with_other_parameters_is_served_and_has_the_same_limit(start
     hook, w = start().around("gemm_a16w16"), torch.ones(32, 128, dtype=torch.float16)
     assert hook(tuned, w.new_ones(2, 3, 128), w).dtype == torch.float16
     assert not is_served(hook(tuned, w.new_ones(2, 300, 128), w))
+    assert not is_served(hook(tuned, w, w.new_ones(1024, 128)))
     assert not is_served(hook(tuned, w, w, scale_a=torch.ones(1)))
 
 
