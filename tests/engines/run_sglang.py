@@ -39,7 +39,7 @@ from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap
 from sglang.srt.layers.moe import initialize_moe_config
 from sglang.srt.layers.moe.topk import StandardTopKOutput
-from sglang.srt.layers.quantization import fp8_utils
+from sglang.srt.layers.quantization import fp8, fp8_utils
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
@@ -50,7 +50,8 @@ from sglang.srt.utils import common
 
 common.get_amdgpu_memory_capacity = lambda: 288 * 1024  # It would run rocminfo.
 # Only q_b_proj is shuffled, so that the other FP8 layers share vLLM's kernels.
-fp8_utils.use_aiter_triton_gemm_w8a8_tuned_gfx950 = lambda n, k: n != 3072
+for module in (fp8, fp8_utils):
+    module.use_aiter_triton_gemm_w8a8_tuned_gfx950 = lambda n, k: n != 3072
 
 
 def serve(checkpoint, **options):
