@@ -47,8 +47,8 @@ def make_case(spec: GemmSpec, m: int, seed: int = 0) -> Case:
     values = make_values(m, spec.k, octaves=2, seed=seed, dtype=dtype)
     a, a_scale = quantized(spec, values)
     b, b_scale, bias, laid_out, laid_out_scale = copy.deepcopy(_weights(spec, seed))
-    given = (values, None) if spec.has_float_a else (a, lay_out_scales(spec, a_scale))
-    arguments = _arguments(spec, *given, laid_out, laid_out_scale, bias)
+    given, given_scale = (values, None) if spec.has_float_a else (a, lay_out_scales(spec, a_scale))
+    arguments = _arguments(spec, given, given_scale, laid_out, laid_out_scale, bias)
     return Case(arguments, (a, a_scale, b, b_scale, arguments["bias"]))
 
 

@@ -101,7 +101,7 @@ class GemmSpec(Spec):
 
     def idle_keys(self) -> dict[str, str]:
         """Those that mean nothing beside the others, and where each would."""
-        idle = {}
+        idle: dict[str, str] = {}
         if not (self.quantizes and self.a_format is MXFP4):
             case = 'a_dtype "bf16" and "fp16", quantised to MXFP4'
             idle |= {"scale_rule": case, "ties": case}
