@@ -56,7 +56,7 @@ def chosen(generate_package):
         (SWIGLU, 255, {}, SWIGLU),
         (SWIGLU, 256, {}, SWIGLU_FP4),
         (FROM_MXFP8, 3, {"dtype": torch.bfloat16}, FROM_MXFP8),
-        (FP8, 3, {"quant_type": 4}, FP8),
+        (FP8, 3, {"quant_type": 4, "compiled": True}, FP8),
         (FROM_FP8, 3, {"dtype": torch.bfloat16}, FROM_FP8),
     ],
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice, product
+from itertools import product
 
 from ...arithmetic import ceil_div, round_up
 from ...family import Objection
@@ -63,9 +63,8 @@ def _down_waves(spec: MoeSpec, rows: int, tokens: int) -> int:
     is_tall = rows > SHARED["most_short_rows"]
     if is_tall and _chunks(spec, spec.operand_bits) == 1 and k_tiles > 2 and not spec.bias:
         return _DOWN_WAVES - 1  # It then prefetches h, which takes one wave's lines in flight.
-    if rows == Gfx950Tiling.tile_rows and spec.live("intermediate") <= 0.75 * k_tiles * _k_tile(
-        spec
-    ):
+    filled = spec.live("intermediate") / (k_tiles * _k_tile(spec))
+    if rows == Gfx950Tiling.tile_rows and filled <= 0.75:
         return 12  # The weights of fewer would leave many of the lines in flight unused.
     counts = (_DOWN_WAVES - 1, _DOWN_WAVES + is_tall)
     return next((count for count in counts if count % (copies * k_tiles) == 0), _DOWN_WAVES)
@@ -100,21 +99,23 @@ class Gfx950Tiling(Tiling):
 
         if projection == "down" and (given or not _is_wide(spec, tokens)):
             rows = usual_rows(min(tokens, _WINDOW_TOKENS), _MOST_WINDOWED_ROWS)
-            yield from tilings(
-                "windowed", rows, [_down_waves(spec, rows, tokens), _DOWN_WAVES, target.simds]
-            )
+            waves = [_down_waves(spec, rows, tokens), _DOWN_WAVES, target.simds]
+            yield from tilings("windowed", rows, waves)
             return
         rows, waves = usual_rows(tokens, _MOST_ROWS), [2 * target.simds, target.simds]
-        if tokens <= _ALWAYS_SORTED_TOKENS and projection == "gate_up":
+        has_short_runs = _ALWAYS_SORTED_TOKENS < tokens <= _SHORT_RUN * spec.experts / spec.top_k
+        if tokens <= _ALWAYS_SORTED_TOKENS and not given:
             # A CU may have only one wave's weights in flight, so those go further ahead.
-            deep = islice(tilings("by rows", rows, waves, [_DEEPEST]), 1)
-            yield from (one for one in deep if not given and one.k >= 2 * _DEEPEST * _k_tile(spec))
-        elif _ALWAYS_SORTED_TOKENS < tokens <= _SHORT_RUN * spec.experts / spec.top_k:
-            if given or _has_stragglers(spec, target, projection):
-                # With 12 waves, a shared expert's M tiles fit in the same round as all the others'.
-                rows, waves = _MOST_DIRECT_ROWS, [3 * target.simds, *waves]
-            else:
-                yield from tilings("staged", rows, waves[:1], [2])
+            deep = next(tilings("by rows", rows, waves, [_DEEPEST]))
+            if deep.sorted_tokens and deep.k >= 2 * _DEEPEST * _k_tile(spec):
+                yield deep
+        elif has_short_runs and not given and not _has_stragglers(spec, target, projection):
+            yield from tilings("staged", rows, waves[:1], [2])
+        elif has_short_runs:
+            # With 12 waves, a shared expert's M tiles fit in the same round as all the others'.
+            usual, rows, waves = rows, _MOST_DIRECT_ROWS, [3 * target.simds, *waves]
+            roomy = tilings("by rows", rows, waves[:2], [2])
+            yield from (one for one in roomy if not given and one.rows >= min(usual, rows))
         yield from tilings("by rows", rows, waves)
 
     @property
@@ -257,7 +258,7 @@ class Gfx950Tiling(Tiling):
         accumulators = (self._row_tiles + self.spec.bias) * self._panels * 8
         held, widens = self.depth * self._stage_registers, self.spec.a_dtype == "bf16"
         if self.spec.w_dtype == FP8:  # A row tile's products, before they are scaled.
-            accumulators += self._panels * 8
+            accumulators += 20
         if self.windowed:
             stages = self._weight_registers + self._stage_registers
             # Whole pairs of K tiles and no bias make the simplest loop.
@@ -265,5 +266,6 @@ class Gfx950Tiling(Tiling):
             return accumulators + stages + 64 * widens + 34 + 4 * self._row_tiles * uneven
         if self.producers:
             consumer = accumulators + self.depth * self._weight_registers + 32 * widens
+            consumer += 16 * (self._chunks == 2 and self._row_tiles <= 6)  # A sweep of four chunks.
             return max(consumer, held + self._producer_passes) + 44
         return accumulators + held + 32 * widens + 30

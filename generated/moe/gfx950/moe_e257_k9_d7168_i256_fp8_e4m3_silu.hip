@@ -18,9 +18,9 @@ constexpr Tiling
     kSmallDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
     kMediumGateUp{.rows = 16, .waves = 12, .depth = 2, .producers = 0, .lds_bytes = 0},
     kMediumDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
-    kLargeGateUp{.rows = 16, .waves = 12, .depth = 2, .producers = 0, .lds_bytes = 0},
+    kLargeGateUp{.rows = 32, .waves = 8, .depth = 2, .producers = 0, .lds_bytes = 0},
     kLargeDown{.rows = 32, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
-    kHugeGateUp{.rows = 128, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 41984},
+    kHugeGateUp{.rows = 112, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 36864},
     kHugeDown{.rows = 48, .waves = 6, .window_tokens = 1024, .lds_bytes = 148320};
 }  // namespace ws::moe::WS_NAME
 #include "entries/prepare_few.hpp"

@@ -110,7 +110,8 @@ struct StagedGemm {
       const u32 items = count * parts, share = ceil_div(items, kXcds);
       const u32 begin = xcd_begin(share), end = smaller(begin + share, items);
       for (u32 item = begin + index_in_xcd(); item < end; item += kWorkgroups / kXcds) {
-        const u32 index = first + item / parts;
+        // Backwards, or a shared expert's tall M tiles would make the last round a slow one.
+        const u32 index = m_tiles - 1 - first - item / parts;
         [[clang::always_inline]] body(schedule.m_tile(index), index, item % parts, parts);
       }
     }
