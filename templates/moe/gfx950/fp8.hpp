@@ -26,7 +26,7 @@ struct Format<kProblem, Dtype::fp8_e4m3> {
   static WS_DEVICE void add(const Panels& panels, const Operand* rows, f32x4 (&acc)[kColTiles]) {
     const matmul::Fragments<1, 1, false, matmul::Format::fp8> tile{
         {{join(rows[0].chunk, rows[1].chunk)}}, {{rows->scales}}};
-    matmul::Product<matmul::Format::fp8>::add<0, 0>(tile, panels, acc, [](int) {});
+    matmul::Product<matmul::Format::fp8>::add<0, 1>(tile, panels, acc, [](int) {});
   }
 
   // A group of h spans four panels, whose waves may be anywhere on the chip. Each stores its panel
