@@ -62,7 +62,7 @@ def compare_mutated(
 
 def poisoned(shape: list[int], dtype: torch.dtype) -> torch.Tensor:
     tensor = torch.empty(shape, dtype=dtype)
-    tensor.untyped_storage().fill_(_POISON)
+    tensor.view(-1).view(torch.uint8).fill_(_POISON)
     return tensor
 
 

@@ -121,5 +121,5 @@ def _name_faults(
         for role, name, word in (use for use in formula.uses if use.role != "result"):
             if name not in known or (role == "number" and name in words):
                 yield key, formula.text, f"{name} is not a number known here; use {numbers}"
-            elif word is not None and word not in words.get(name, ()):
+            elif word is not None and word not in words.get(str(name), ()):
                 yield key, formula.text, f"{word!r} is not among the `choices` of {name}"

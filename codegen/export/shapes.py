@@ -25,7 +25,7 @@ class Shape:
 
 def describe(package: ModuleType, task: Task, call: Call) -> Shape:
     recording = _record(package, task, call)
-    (result,) = recording.results
+    (result,) = filter(None, recording.results)
     names = list(call.tensors)
     for slot, allocation in enumerate(recording.allocations, start=len(names)):
         number = slot - len(call.tensors)
