@@ -17,7 +17,7 @@ struct Stage<kTiling, kOperands> : StageShape<kTiling, kOperands, 16> {
   static_assert(kTiling.steps == 1 && !kOperands.interleaved);
 
   static constexpr bool kScalesRows = true;
-  static constexpr u32 kRowScales = 0;                   // Bytes that are worth prefetching.
+  static constexpr u32 kRowScales = 0;                   // Too few to prefetch.
   static constexpr u32 kCodeStride = kPanelColumns + 1;  // Padded, to spread writes over banks.
 
   SwizzledTile rows[Shape::kStepTiles][kTiling.row_tiles()];

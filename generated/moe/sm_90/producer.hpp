@@ -3,8 +3,9 @@
 // The producers' main loop. For each K tile they wait until a stage is empty, and start copying an
 // M tile's rows and the team's panels into it. The copies' completion marks the stage full.
 //
-// Their instructions compete with the consumers' for issue. So each lane works out its own part of
-// every address once, and the rest is constants.
+// Their instructions compete with the consumers' for issue, and a copy with a new address waits
+// until the one before has read its registers. So each lane's copies lie close together, where
+// they differ only by small constants, and it works out its own part of every address once.
 #pragma once
 
 #include "../../_device/mxfp4.hpp"
@@ -18,20 +19,21 @@ template <Tiling kTiling, Operands kOperands, class Panels>
 class Producer {
   using Stage = moe::Stage<kTiling, kOperands>;
   static constexpr u32 kThreads = kTiling.team_producers();
-  static constexpr u32 kStepChunks = 8 * Stage::kStepTiles;  // In one of the M tile's rows.
+  static constexpr u32 kWaves = kThreads / kWaveLanes;
+  static constexpr u32 kRowLanes = 8;  // They copy a row's part of one swizzled tile.
 
  public:
   // The lanes copy the M tile's rows in passes of a few.
-  static constexpr u32 kPassRows = kThreads / kStepChunks;
+  static constexpr u32 kPassRows = kThreads / kRowLanes;
   static constexpr u32 kPasses = ceil_div(kTiling.rows, kPassRows);
 
   WS_DEVICE Producer(TeamRing<kTiling, Stage>& ring, u32 thread) : ring_(ring), thread_(thread) {
-    const u32 chunk = thread % kStepChunks;
-    own_code_ = held(code_chunk(thread) * Stage::kCodeStride + code_row(thread));
-    own_chunk_ = held((chunk / 8 * kTiling.rows + row(0)) * 8 + (chunk ^ row(0)) % 8);
+    const u32 chunk = own_panel() * Stage::kChunks + code_chunk(lane_index());
+    own_code_ = held(chunk * Stage::kCodeStride + own_row());
+    own_chunk_ = held(row(0) * kRowLanes + (thread ^ row(0)) % kRowLanes);
   }
 
-  WS_DEVICE u32 row(u32 pass) const { return pass * kPassRows + thread_ / kStepChunks; }
+  WS_DEVICE u32 row(u32 pass) const { return pass * kPassRows + thread_ / kRowLanes; }
 
   // The lane's row in a pass, if it `exists(pass)`, lies `locate(pass)` bytes into `rows`.
   // `also(k_tile, stage)` may start more copies.
@@ -39,9 +41,10 @@ class Producer {
   WS_DEVICE void load(const Weights& weights, Panels panels, KTiles k_tiles, RowSource rows,
                       Exists exists, Locate locate, Also also) {
     const u8* codes = weights.codes + u64(panels.first) * kRowCodes;
-    codes += code_offset(code_row(thread_), k_tiles.begin * Stage::kChunks + code_chunk(thread_));
+    codes += code_offset(Panels::offset(own_panel()) + own_row(),
+                         k_tiles.begin * Stage::kChunks + code_chunk(lane_index()));
     const u8* values =
-        rows.values + sizeof(u32x4) * (k_tiles.begin * kKTileChunks + thread_ % kStepChunks);
+        rows.values + k_tiles.begin * kTiles * kLineBytes + thread_ % kRowLanes * sizeof(u32x4);
 #pragma unroll 1
     for (u32 k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile) {
       ring_.fill([&](Stage& stage, u32 index) {
@@ -54,7 +57,7 @@ class Producer {
         also(k_tile, index);
       });
       codes = held(codes + code_offset(0, Stage::kChunks));
-      values = held(values + sizeof(u32x4) * kKTileChunks);
+      values = held(values + kTiles * kLineBytes);
     }
   }
 
@@ -72,11 +75,13 @@ class Producer {
   }
 
  private:
-  static constexpr u32 kKTileChunks = kTiling.steps * kStepChunks;
+  static constexpr u32 kTiles = kTiling.steps * Stage::kStepTiles;  // Swizzled, along a K tile.
+  static constexpr u32 kLineBytes = kRowLanes * sizeof(u32x4);
+  static constexpr u32 kHalfPanel = kPanelColumns / 2;
   static constexpr u32 kRowCodes = Stage::kRowChunks * sizeof(u32x4);
   static constexpr u32 kRows = quant::kInterleavedRows<kOperands.layout>;
 
-  // Of chunk i of a panel's K tile, counting in the order of global memory.
+  // Of chunk i of half a panel's K tile, counting in the order of global memory.
   static constexpr u32 code_row(u32 i) { return i / kRows / Stage::kChunks * kRows + i % kRows; }
   static constexpr u32 code_chunk(u32 i) { return i / kRows % Stage::kChunks; }
 
@@ -84,15 +89,23 @@ class Producer {
     return quant::code_offset<kOperands.layout, Stage::kRowChunks>(row, chunk);
   }
 
+  // The waves take halves of panels round-robin. These say where the lane starts.
+  WS_DEVICE u32 own_panel() const { return kWaves > 2 ? thread_ / kWaveLanes / 2 : 0; }
+  WS_DEVICE u32 own_row() const {
+    return (kWaves > 1 ? thread_ / kWaveLanes % 2 * kHalfPanel : 0) + code_row(lane_index());
+  }
+
   WS_DEVICE void copy_codes(const u8* codes, Panels panels, u32 k_tile, Stage& stage) const {
 #pragma unroll
-    for (u32 panel = 0; panel < Stage::kPanels; ++panel) {
+    for (u32 half = 0; half < 2 * Stage::kPanels; half += kWaves) {
 #pragma unroll
-      for (u32 first = 0; first < kPanelColumns * Stage::kChunks; first += kThreads) {
-        const u32 row = code_row(first), chunk = code_chunk(first);
-        if (!panels.exists(panel) || !Stage::exists(k_tile, code_chunk(thread_) + chunk)) continue;
-        copy_chunk_to_shared(&stage.codes[panel][chunk][row] + own_code_,
-                             codes + code_offset(Panels::offset(panel) + row, chunk));
+      for (u32 first = 0; first < kHalfPanel * Stage::kChunks; first += kWaveLanes) {
+        const u32 panel = half / 2, row = half % 2 * kHalfPanel + code_row(first);
+        const u32 chunk = code_chunk(first);
+        copy_chunk_if(
+            panels.exists(panel) && Stage::exists(k_tile, code_chunk(lane_index()) + chunk),
+            &stage.codes[panel][chunk][row] + own_code_,
+            codes + code_offset(Panels::offset(panel) + row, chunk));
       }
     }
   }
@@ -100,7 +113,7 @@ class Producer {
   // Even a copy that is predicated off is slow to issue, so every few passes the lanes see whether
   // all `count` rows are done.
   static WS_DEVICE bool is_past(u32 pass, u32 count) {
-    return pass > 0 && pass % (kTiling.teams > 1 ? 4 : 2) == 0 && pass * kPassRows >= count;
+    return pass > 0 && pass % 2 == 0 && pass * kPassRows >= count;
   }
 
   // A row that does not exist keeps stale data, which reaches only its own accumulators.
@@ -112,11 +125,11 @@ class Producer {
       if (is_past(pass, count)) break;
       const u32 tile = pass * kPassRows / kTileRows, row = pass * kPassRows % kTileRows;
 #pragma unroll
-      for (u32 step = 0; step < kTiling.steps; ++step) {
-        if (!Stage::exists(k_tile, step * Stage::kStepChunks)) continue;
-        copy_chunk_if(exists(pass),
-                      stage.rows[Stage::kStepTiles * step][tile].chunks[row] + (own_chunk_ ^ row),
-                      values + locate(pass) + sizeof(u32x4) * step * kStepChunks);
+      for (u32 i = 0; i < kTiles; ++i) {
+        const u32 step = i / Stage::kStepTiles;
+        const bool in_k = step == 0 || Stage::exists(k_tile, step * Stage::kStepChunks);
+        copy_chunk_if(exists(pass) && in_k, stage.rows[i][tile].chunks[row] + (own_chunk_ ^ row),
+                      values + locate(pass) + i * kLineBytes);
       }
     }
   }
@@ -125,11 +138,11 @@ class Producer {
   template <class Exists, class Locate>
   WS_DEVICE void copy_row_scales(const float* scales, u32 count, Exists exists, Locate locate,
                                  Stage& stage) const {
-    if (thread_ % kStepChunks > 0) return;
+    if (thread_ % kRowLanes > 0) return;
 #pragma unroll
     for (u32 pass = 0; pass < kPasses; ++pass) {
       if (is_past(pass, count)) break;
-      const float* scale = scales + locate(pass) / (sizeof(u32x4) * kStepChunks);
+      const float* scale = scales + locate(pass) / (Stage::kStepTiles * kLineBytes);
       if (exists(pass)) copy_word_to_shared(&stage.row_scales[row(pass)], scale);
     }
   }
