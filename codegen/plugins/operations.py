@@ -73,6 +73,14 @@ def _tokens_of_heads(name: str, heads_are_second: str = "") -> Sizes:
     return lambda call: {"tokens": call[name].shape[0 if call.get(heads_are_second) else 1]}
 
 
+def _moe_sizes(call: Arguments) -> Mapping[str, int]:
+    """For large batches, aiter chooses MXFP8 where gate and up are interleaved."""
+    mode = call.get("gate_mode")
+    is_mxfp8 = getattr(mode, "value", mode) == "interleave"
+    channels = call["w1"].shape[1] // 2 if is_mxfp8 else 0
+    return {"tokens": len(call["hidden_states"]), "channels on MXFP8": channels}
+
+
 def _check_expert_layout(call: dict[str, Any]) -> None:
     """`aiter_compat` takes the layout on trust, so ask for the marks by which aiter reads it."""
     if "gate_mode" not in call:
@@ -106,7 +114,7 @@ _SIZES = {
     "batched_gemm_afp4wfp4_pre_quant": ("batched_gemm", _tokens_of_heads("x")),
     FP8_PRODUCTS: ("batched_gemm", _tokens_of_heads("X", "transpose_bm_in")),
     "fused_fp8_bmm_rope_cat_and_cache_mla": ("batched_gemm", _tokens_of_heads("q_nope")),
-    "fused_moe": ("moe", _tokens("hidden_states")),
+    "fused_moe": ("moe", _moe_sizes),
     "gemm_a16w16": ("bf16_gemm", _gemm_sizes("w")),
     "gemm_a4w4": ("gemm", _tokens("A")),
     "gemm_afp4wfp4": ("gemm", _tokens("x")),

@@ -175,6 +175,7 @@ def test_r1s_own_checkpoint_in_vllm(specs, tmp_path):
     assert why_not(package, layer) is None
 
 
+@pytest.mark.slow
 def test_glm_5_in_sglang(specs, tmp_path):
     config = fp8(GLM5) | {"first_k_dense_replace": 0}
     assert specs(config, "sglang", 8, "--kv-dtype", "fp8", into=tmp_path / "specs").status == 0

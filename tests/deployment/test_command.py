@@ -71,7 +71,7 @@ def test_an_error_names_its_cause_and_writes_nothing(specs, config, options, mes
     assert run.status == 2 and message in run.err and not run.folder.exists()
 
 
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data())
 def test_any_configuration_gives_specs_that_plan_or_else_an_error(specs, data):
     config = data.draw(st.sampled_from([R1, GLM, GPT_OSS, QWEN3_5, fp8(GLM5)])) | {

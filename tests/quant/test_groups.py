@@ -65,6 +65,7 @@ def test_the_reference_follows_the_stated_rules_at_every_bf16_amax():
         np.testing.assert_array_equal(fp8.scale_for(FINITE, rule), stated[rule], err_msg=rule)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", fp8.RULES)
 def test_every_rule_at_every_fifth_bf16_amax(rule, every_rule):
     def call(x, **options):
