@@ -97,11 +97,15 @@ class Call:
             window_tokens=self.window_tokens,
             list_stride=self.down_lists.shape[1],
         )
-        if self.plan.row_multiple > 1 and self.tokens > interface.MANY_TOKENS:
-            octets = self.x_codes.numel() // 16  # With the rows' padding.
-            quantizers = ceil_div(octets, interface.MANY_OCTETS * SORT_THREADS)
+        entry = "prepare"
+        if self.plan.row_multiple > 1:  # sm_90 has a form for many tokens, and one for usual calls.
+            if self.tokens > interface.MANY_TOKENS:
+                octets = self.x_codes.numel() // 16  # With the rows' padding.
+                quantizers = ceil_div(octets, interface.MANY_OCTETS * SORT_THREADS)
+            elif not arguments.wide_ids and arguments.local_tokens is None:
+                entry = "prepare_plain"
         grid = (sorters + 1 + self.windows + quantizers, 1, 1)
-        self._run("prepare", grid, SORT_THREADS, sort_lds_bytes(self.backend), arguments)
+        self._run(entry, grid, SORT_THREADS, sort_lds_bytes(self.backend), arguments)
 
     def gate_up(self, w1: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None) -> None:
         common: dict[str, Any] = dict(
@@ -179,7 +183,9 @@ class Call:
     ) -> None:
         products = self.backend.scratch((self.choices, out.shape[1]), torch.float32)
         common: dict[str, Any] = dict(list=self.down_lists, products=products, rows=self.choices)
-        own = common | dict(h=self.h, h_scales=self.h_scales, w2=w2, w2_scales=scales, bias=bias)
+        own: dict[str, Any] = dict(
+            **common, h=self.h, h_scales=self.h_scales, w2=w2, w2_scales=scales, bias=bias
+        )
         grid = (self.tier.down_workgroups, 1, 1)
         if count := self.tier.partials:
             own |= self._workspace(count, self.tier.down_rows)

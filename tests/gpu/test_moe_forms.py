@@ -20,8 +20,9 @@ BLOCKS = dict(w_dtype=FP8, a_dtype=FP8, scale_rule="reciprocal", ties="even")
 BIASED = dict(activation="swiglu_clamped", bias=True)
 PADDED = dict(hidden_pad=96, intermediate_pad=40, gate_mode="interleave")
 # Between them: both layouts, last items that lack pairs, K that ends inside a step, K that is long
-# enough to be split, and x that arrives in each dtype.
+# enough to be split, windows, and x that arrives in each dtype.
 SPECS = [
+    variant(experts=70, top_k=3, hidden=6144, intermediate=64, a_dtype="bf16"),
     variant(experts=24, top_k=3, hidden=1088, intermediate=1056, a_dtype="bf16", **BIASED),
     variant(experts=25, top_k=3, hidden=1280, intermediate=640, **PADDED, **MXFP8, **BIASED),
     variant(experts=24, top_k=3, hidden=512, layout="plain", x_dtype="mxfp8", **MXFP8),

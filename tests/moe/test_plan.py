@@ -86,6 +86,13 @@ def test_a_retune_changes_only_numbers(tmp_path):
     ]
 
 
+def test_on_sm_90_the_large_tier_serves_while_its_m_tiles_hold_a_run():
+    spec = variant(experts=257, top_k=9, hidden=7168)
+    row = plan(spec, MoeHints(), SM_90).row
+    assert [row.tier(tokens)[0] for tokens in (513, 1024, 1025)] == ["large", "large", "huge"]
+    assert plan(spec, MoeHints(huge_down_depth=3), SM_90).row.tier(513)[0] == "huge"
+
+
 def test_on_sm_90_the_large_tiers_hints_hold_at_any_size_and_keep_their_window():
     spec = variant(experts=257, top_k=9, hidden=7168, intermediate=2048)
     assert plan(spec, MoeHints(), SM_90).tiers[-1].down.grouped

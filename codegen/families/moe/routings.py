@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ...arithmetic import ceil_div
 from .plan import MoePlan, Tier
 from .spec import MoeSpec
+from .tiling import SHARED
 
 _NO_LIMIT = 2**16 + 1  # On the tokens of the last tier.
 _SMALL_MATRIX = 2**21  # Up to so many weights in a matrix, a further expert is cheap to simulate.
@@ -24,7 +25,8 @@ class Routing(NamedTuple):
 def covering_routings(plan: MoePlan) -> Iterator[tuple[range, list[Routing]]]:
     """Each range of token counts that launches the same entry points, and its routings."""
     spec, tiers = plan.spec, {tier.least_tokens: tier for tier in plan.tiers}
-    starts = sorted({*tiers, plan.few_tokens + 1})  # There another kernel begins to prepare.
+    few = SHARED["many_tokens"] if plan.tiers[0].gate_up.copies_prepare else plan.few_tokens
+    starts = sorted({*tiers, few + 1})  # There another kernel begins to prepare.
     for sizes in itertools.starmap(range, itertools.pairwise([*starts, _NO_LIMIT])):
         tier = tiers.get(sizes.start)
         calls = _calls(spec, tier, sizes[-1]) if tier else [[9, 1][: spec.experts]]

@@ -66,15 +66,13 @@ class Sm90Tiling(Tiling):
         cls, spec: MoeSpec, target: Target, projection: str, tokens: int, given: Mapping[str, Any]
     ) -> Iterator["Sm90Tiling"]:
         all_steps = (1,) if spec.w_dtype == FP8 else (2, 1)
-        for rows, (teams, warpgroups, pairs), window, least in _forms(
-            spec, projection, tokens, given
-        ):
-            for steps, depth in itertools.product(all_steps, range(_MOST_DEPTH, least - 1, -1)):
-                waves = teams * warpgroups * target.group_waves
-                tiling = cls(
-                    spec, target, projection, rows, waves, depth, teams, pairs, steps, window
-                )
-                yield replace(tiling, **given)
+        for form in _forms(spec, projection, tokens, given):
+            teams, warpgroups, pairs = form.formation
+            waves, depths = teams * warpgroups * target.group_waves, range(_MOST_DEPTH, 1, -1)
+            for steps, depth in itertools.product(all_steps, depths):
+                sizes = (form.rows, waves, depth, teams, pairs, steps, form.window)
+                if depth >= form.least_depth:
+                    yield replace(cls(spec, target, projection, *sizes), **given)
 
     @property
     def members(self) -> Mapping[str, int]:
@@ -218,6 +216,7 @@ def _forms(spec: MoeSpec, projection: str, tokens: int, given: Mapping[str, Any]
     is_short = spec.live("intermediate") <= 2 * _STEP and spec.hidden >= 96 * 2 * PANEL_COLUMNS
     if not is_short or tokens > _LARGE_WINDOW_TOKENS or usual_run(spec, tokens) > 32:
         return _grouped_forms(spec, tokens)
+    # Short M tiles leave room for both K steps in a stage, and a large window only for two stages.
     rows, depth = (8, 3) if tokens <= _WINDOW_TOKENS else (24, 2)
     usual = [Form(rows, _TEAMS, tokens, depth)] * (usual_run(spec, tokens) < 2 * rows)
     return itertools.chain(usual, _grouped_forms(spec, tokens))

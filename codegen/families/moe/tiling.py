@@ -31,7 +31,7 @@ class Tiling(ABC):
     row_multiple: ClassVar[int] = 1  # If more, x and h lie padded in an order of the target's own.
     thread_octets: ClassVar[int] = 1  # Of x, that each thread of `prepare` quantises.
     splits_k: ClassVar[bool] = False  # Whether grouped GEMMs do, and so take a workspace.
-    copies_prepare: ClassVar[bool] = False  # Whether the usual call has a copy of its own.
+    copies_prepare: ClassVar[bool] = False  # Whether usual calls have `prepare_plain`.
     splits_m_tiles: ClassVar[bool] = False  # Whether down may, as each call decides.
     tried: ClassVar[Mapping[str, Sequence[int]]] = {"waves": (4, 8), "depth": (1, 2, 3)}  # By tune.
     tiers: ClassVar[tuple[str, ...]] = ("small", "medium", "large")  # The last has no limit.

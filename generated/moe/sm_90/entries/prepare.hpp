@@ -12,16 +12,23 @@ WS_KERNEL(kSortThreads) WS_ENTRY(prepare)(
     u32 down_rows, u32 list_stride, TileList* gate_up_list, TileList* down_lists, Route* routes,
     u8* x_codes, u8* x_scales, u32 wide_ids, const int* local_tokens, const u8* given_scales) {
   static_assert(sizeof(Sorter::Shared) == 65792);
-  // The usual call gets a copy without `Choices::amend`, which would lie all through its cold code.
-  if (WS_LIKELY(!wide_ids && !local_tokens)) {
-    return prepare<kProblem, 1>(
-        {ids, weights, mask, tokens, u32(kProblem.top_k), experts, 0, nullptr},
-        {sorters, span, windows, window_tokens, gate_up_rows, down_rows},
-        {gate_up_list, down_lists, list_stride, routes}, x, x_row_bytes, given_scales, x_codes,
-        x_scales);
-  }
   prepare<kProblem, 1>(
       {ids, weights, mask, tokens, u32(kProblem.top_k), experts, wide_ids, local_tokens},
+      {sorters, span, windows, window_tokens, gate_up_rows, down_rows},
+      {gate_up_list, down_lists, list_stride, routes}, x, x_row_bytes, given_scales, x_codes,
+      x_scales);
+}
+
+// The same without the code for int64 ids, `local_tokens` or more than kManyTokens. A short call
+// spends much of its time fetching code, and this is half as long.
+WS_KERNEL(kSortThreads) WS_ENTRY(prepare_plain)(
+    const int* ids, const float* weights, const int* mask, const u8* x, u32 x_row_bytes, u32 tokens,
+    u32 experts, u32 sorters, u32 windows, u32 span, u32 window_tokens, u32 gate_up_rows,
+    u32 down_rows, u32 list_stride, TileList* gate_up_list, TileList* down_lists, Route* routes,
+    u8* x_codes, u8* x_scales, u32 wide_ids, const int* local_tokens, const u8* given_scales) {
+  tokens = smaller(tokens, kManyTokens);
+  prepare<kProblem, 1>(
+      {ids, weights, mask, tokens, u32(kProblem.top_k), experts, 0, nullptr},
       {sorters, span, windows, window_tokens, gate_up_rows, down_rows},
       {gate_up_list, down_lists, list_stride, routes}, x, x_row_bytes, given_scales, x_codes,
       x_scales);
