@@ -4,8 +4,8 @@
 #pragma once
 
 #include "../../loops.hpp"
+#include "product.hpp"
 #include "stage.hpp"
-#include "weights.hpp"
 
 namespace ws::matmul {
 

@@ -3,7 +3,7 @@
 // Activations in 16 bits, times weights of the same type or MXFP4. A K step takes four MFMAs.
 #pragma once
 
-#include "weights.hpp"
+#include "product.hpp"
 
 namespace ws::matmul {
 

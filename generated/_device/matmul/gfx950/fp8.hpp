@@ -5,6 +5,7 @@
 #pragma once
 
 #include "mxfp8.hpp"
+#include "product.hpp"
 
 namespace ws::matmul {
 
