@@ -45,6 +45,18 @@ class CustomSpec(Spec):
                 yield Objection(formula.names[0] if formula.names else "", breach)
 
 
+@dataclass(frozen=True, kw_only=True)
+class CustomWorkload(Workload):
+    manifest: ClassVar[Manifest]
+
+    def objections(self, spec: CustomSpec) -> Iterator[Objection]:
+        for formula, reason in self.manifest.requires.items():
+            sizes = [name for name in formula.names if name in self.manifest.sizes]
+            limit = Limit(formula.text, (True,), reason=reason)
+            if sizes and (breach := limit.breach(vars(spec) | vars(self), "")):
+                yield Objection(sizes[0], breach)
+
+
 class Plan(NamedTuple):
     threads: int
     dynamic_lds_bytes: int
@@ -76,7 +88,7 @@ def make_family(manifest: Manifest, headers: Sequence[str]) -> CustomFamily:
     return CustomFamily(
         name=manifest.name,
         spec=_record(CustomSpec, manifest.parameters, manifest=manifest),
-        workload=_record(Workload, manifest.sizes),
+        workload=_record(CustomWorkload, manifest.sizes, manifest=manifest),
         hints=_record(Hints, manifest.hints),
         plan=functools.partial(_plan, manifest),
         exports=(manifest.name,),

@@ -34,8 +34,8 @@ _OPERANDS = {
     "kv": _declared.Operand("kv", ("pages", "page_size",
         "(kv_lora_rank + rope_dim) // (2 if kv_dtype == 'mxfp4' else 1)"), alignment=16,
         strided=True),
-    "slots": _declared.Operand("slots", ("tokens",), alignment=16),
-    "positions": _declared.Operand("positions", ("tokens",), alignment=16),
+    "slots": _declared.Operand("slots", ("tokens",), alignment=8),
+    "positions": _declared.Operand("positions", ("tokens",), alignment=8),
     "cos": _declared.Operand("cos", ("max_position", "rope_dim // 2"), alignment=16, strided=True),
     "sin": _declared.Operand("sin", ("max_position", "rope_dim // 2"), alignment=16, strided=True),
     "w_scale": _declared.Operand("w_scale", ("1",), alignment=4, when="w_dtype == 'fp8_e4m3'"),
@@ -124,9 +124,9 @@ def mla_absorb_cache(
         k_pe: dtype [tokens, rope_dim], strided, 16-byte aligned.
         kv: kv_dtype [pages, page_size, (kv_lora_rank + rope_dim) // (2 if kv_dtype == 'mxfp4'
             else 1)], strided, 16-byte aligned, written in place.
-        slots: int64 [tokens], contiguous, 16-byte aligned. A token whose slot is outside kv is
+        slots: int64 [tokens], contiguous, 8-byte aligned. A token whose slot is outside kv is
             not cached.
-        positions: int64 [tokens], contiguous, 16-byte aligned. Outside the tables, a token is
+        positions: int64 [tokens], contiguous, 8-byte aligned. Outside the tables, a token is
             not cached and its rotated channels are 0.
         cos: table_dtype [max_position, rope_dim // 2], strided, 16-byte aligned.
         sin: table_dtype [max_position, rope_dim // 2], strided, 16-byte aligned.

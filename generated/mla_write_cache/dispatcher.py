@@ -27,7 +27,7 @@ _OPERANDS = {
     "kv": _declared.Operand("kv", ("pages", "page_size",
         "(kv_lora_rank + rope_dim) // (2 if kv_dtype == 'mxfp4' else 1)"), alignment=16,
         strided=True),
-    "slots": _declared.Operand("slots", ("tokens",), alignment=16),
+    "slots": _declared.Operand("slots", ("tokens",), alignment=8),
     "kv_scale": _declared.Operand("kv_scale", ("1",), alignment=4, optional=True),
     "kv_block_scales": _declared.Operand("kv_block_scales",
         ("pages * page_size", "(kv_lora_rank + rope_dim) // 32"), alignment=1, strided=True,
@@ -57,7 +57,7 @@ def mla_write_cache(
         k_pe: dtype [tokens, rope_dim], strided, 16-byte aligned.
         kv: kv_dtype [pages, page_size, (kv_lora_rank + rope_dim) // (2 if kv_dtype == 'mxfp4'
             else 1)], strided, 16-byte aligned, written in place.
-        slots: int64 [tokens], contiguous, 16-byte aligned. A token whose slot is outside kv is
+        slots: int64 [tokens], contiguous, 8-byte aligned. A token whose slot is outside kv is
             not cached.
         kv_scale: fp32 [1], contiguous, 4-byte aligned, or None. An FP8 cache is divided by it.
         kv_block_scales: e8m0 [pages * page_size, (kv_lora_rank + rope_dim) // 32], strided,

@@ -20,6 +20,7 @@ width = 4
 biased = true
 [[kernel]]
 width = 3
+workloads = [{ rows = 9 }]
 dtype = "int32"
 """
 X, BIAS = torch.arange(12.0).view(3, 4), torch.tensor(100.0)
@@ -98,6 +99,7 @@ def test_the_dispatcher_names_what_is_wrong_with_a_call(package):
         ("rows - 1", "last_row - 1", "derived.last_row = .*last_row is not a number known"),
         ("{ rows = 1 }", "{ rows = 0 }", "lone.verify.rows = 0: use a whole number from 1"),
         ("several = {}", "", "variants.lone: each but the last needs a `when`"),
+        ("rows <= 64", "rows <= 8", r"workloads.*: one wave adds up the rows"),
         ("scratch.partials", "scratch.counters", "launch.counters has this name"),
         ("width % 2", "width % 3", r"kernel\[0\].width = 4: a bias needs an even width"),
     ],

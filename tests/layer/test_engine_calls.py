@@ -12,7 +12,8 @@ from tests import machines
 from tests.ops.support import assert_same_bits, on
 
 TOKENS, HEADS = 4, 2
-SLOTS = torch.tensor([5, -1, 0, 8])  # The second is padding, and the last is past the cache.
+# A slice, as of a batch's later tokens. The second is padding, and the last is past the cache.
+SLOTS = torch.tensor([3, 5, -1, 0, 8])[1:]
 BF16, FP8 = 2**-8, 2**-4  # The most that one rounding loses.
 fp8_bmm = aiter.batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant
 
@@ -47,7 +48,10 @@ class Attention:
     def __init__(self, nope_dim, tokens=TOKENS):
         self.q_nope, self.q_pe = normal(tokens, HEADS, nope_dim + 64).split([nope_dim, 64], -1)
         _, self.kv_c, self.k_pe = normal(tokens, 1, 2112).split([1536, 512, 64], -1)
-        self.positions, angles = torch.arange(tokens) * 2, torch.rand(2 * tokens, 1, 1, 32) * 6
+        self.positions, angles = (
+            torch.arange(-2, 2 * tokens, 2)[1:],
+            torch.rand(2 * tokens, 1, 1, 32) * 6,
+        )
         self.cos, self.sin = angles.cos().bfloat16(), angles.sin().bfloat16()
         self.angles = angles[self.positions, 0].double()
         self.slots = SLOTS if tokens == TOKENS else torch.arange(tokens) - 1
