@@ -111,11 +111,9 @@ class Vllm(Engine):
 
     def indexer(self, layer: Indexer) -> Iterator[Outcome]:
         yield NotOurs(_OWN_TRITON)
-        keys = {
-            "heads": layer.heads,
-            "max_queries": 4 if self.model.options.draft_tokens < 4 else 8,
-        }
-        yield call("indexer_logits", "with --block-size 16 or 64", **keys, page_size=(16, 64))
+        yield call(
+            "indexer_logits", "with --block-size 16 or 64", heads=layer.heads, page_size=(16, 64)
+        )
         if layer.top_k == 2048:
             yield call("indexer_topk", k=layer.top_k)
         else:

@@ -119,7 +119,6 @@ class Layer:
             logits = k.indexer_logits(
                 *(index_q.unsqueeze(1), self.index_cache, head_weights, lengths, table),
                 width=table.shape[1] * PAGE_SIZE,
-                max_queries=1,
             )
             table, lengths = k.indexer_topk(logits, lengths, table, k=m.index_topk)
             kv = kv.flatten(0, 1)

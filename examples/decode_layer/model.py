@@ -191,7 +191,7 @@ def specs(m: Model) -> dict[str, list[dict[str, Any]]]:
     if m.index_heads:
         kernels["gemm"].append({"n": m.index_heads, **bf16})
         kernels["indexer_prepare"] = [{"table_dtype": "fp32", "neox": m.index_neox}]
-        kernels["indexer_logits"] = [{"heads": m.index_heads, "max_queries": 1}]
+        kernels["indexer_logits"] = [{"heads": m.index_heads}]
         kernels["indexer_topk"] = [{"k": m.index_topk}]
     return kernels
 

@@ -54,7 +54,6 @@ def indexer_logits(
     lengths: torch.Tensor,
     page_table: torch.Tensor,
     *,
-    max_queries: int = 4,
     page_size: int = 64,
     layout: str = 'shuffled',
     width: int = 701,
@@ -71,13 +70,11 @@ def indexer_logits(
         weights: fp32 [requests * queries, heads], strided, 4-byte aligned.
         lengths: int32 [requests], contiguous, 4-byte aligned.
         page_table: int32 [requests, table_width], strided, 4-byte aligned.
-        max_queries: The most queries that a request has.
         width: Of the result. It costs no time.
 
     Returns, in new tensors or in those given under these names:
         out: fp32 [requests * queries, width], strided, 4-byte aligned.
     """
-    checks.check_range("max_queries", max_queries, 1, 8, 1)
     checks.check_range("page_size", page_size, 1, 4096, 1)
     checks.check_choice("layout", layout, ('plain', 'shuffled'))
     checks.check_range("width", width, 0, 268435456, 1)
@@ -95,10 +92,8 @@ def indexer_logits(
         "a page holds a multiple of 16 keys, or one plain key",
         "page_size % 16 == 0 or (page_size == 1 and layout == 'plain')", page_size=page_size,
         layout=layout)
-    _declared.require(heads * max_queries <= 512, "the queries must fit in LDS",
-        "heads * max_queries <= 512", heads=heads, max_queries=max_queries)
-    _declared.require(queries <= max_queries, "raise max_queries", "queries <= max_queries",
-        queries=queries, max_queries=max_queries)
+    _declared.require(queries * max(heads, 32) <= 512, "a request's queries must fit in LDS",
+        "queries * max(heads, 32) <= 512", queries=queries, heads=heads)
     _OPERANDS["q"].check(q, _DTYPES['fp8_e4m3'], [requests, queries, heads, 128])
     _OPERANDS["cache"].check(cache, _DTYPES['uint8'], [pages, page_size * 132])
     _OPERANDS["weights"].check(weights, _DTYPES['fp32'], [requests * queries, heads])
@@ -108,11 +103,10 @@ def indexer_logits(
     backend = backend_for(checks.common_device(q=q, cache=cache, weights=weights, lengths=lengths,
         page_table=page_table, out=out))
     kernel = _KERNELS.find(backend.target,
-        {"heads": heads, "max_queries": max_queries, "page_size": page_size, "layout": layout})
+        {"heads": heads, "page_size": page_size, "layout": layout})
     compute_units = kernel.plan.grid_constants["compute_units"]
-    occupancy = kernel.plan.grid_constants["occupancy"]
     out = _OPERANDS["out"].output(backend, out, _DTYPES['fp32'], [requests * queries, width])
-    _grid = (occupancy * compute_units if requests * width > 0 else 0, 1, 1)
+    _grid = (compute_units if requests * width > 0 else 0, 1, 1)
     if min(_grid) > 0:
         _args = (cache, lengths, page_table, requests, width, pages, table_width,
             _declared.stride(cache, 0), _declared.stride(page_table, 0), q, weights, out, queries,

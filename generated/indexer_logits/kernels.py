@@ -17,15 +17,11 @@ class Plan(NamedTuple):
 KERNELS = Table[Plan]("indexer_logits", Path(__file__).parent, ["gfx950", "sm_90"])
 
 # fmt: off
-KERNELS.add("gfx950/indexer_logits_h32.hip",
-    dict(heads=32, max_queries=4, page_size=64, layout="shuffled"),
-    Plan(threads=512, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, occupancy=1)))
-KERNELS.add("gfx950/indexer_logits_h64.hip",
-    dict(heads=64, max_queries=4, page_size=64, layout="shuffled"),
-    Plan(threads=512, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, occupancy=1)))
-KERNELS.add("sm_90/indexer_logits_h32.hip",
-    dict(heads=32, max_queries=4, page_size=64, layout="shuffled"), Plan(threads=512,
-    dynamic_lds_bytes=18432, grid_constants=dict(compute_units=132, occupancy=1)))
-KERNELS.add("sm_90/indexer_logits_h64.hip",
-    dict(heads=64, max_queries=4, page_size=64, layout="shuffled"), Plan(threads=512,
-    dynamic_lds_bytes=34816, grid_constants=dict(compute_units=132, occupancy=1)))
+KERNELS.add("gfx950/indexer_logits_h32.hip", dict(heads=32, page_size=64, layout="shuffled"),
+    Plan(threads=512, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256)))
+KERNELS.add("gfx950/indexer_logits_h64.hip", dict(heads=64, page_size=64, layout="shuffled"),
+    Plan(threads=512, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256)))
+KERNELS.add("sm_90/indexer_logits_h32.hip", dict(heads=32, page_size=64, layout="shuffled"),
+    Plan(threads=384, dynamic_lds_bytes=81920, grid_constants=dict(compute_units=132)))
+KERNELS.add("sm_90/indexer_logits_h64.hip", dict(heads=64, page_size=64, layout="shuffled"),
+    Plan(threads=384, dynamic_lds_bytes=73728, grid_constants=dict(compute_units=132)))

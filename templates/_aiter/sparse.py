@@ -107,7 +107,6 @@ def deepgemm_fp8_paged_mqa_logits(
         context_lens.flatten() if context_lens.shape[1:] == (1,) else context_lens,
         kv_indices[:requests],
         width=max_model_len,
-        max_queries=4 if queries <= 4 else 8,
         page_size=KVBlockSize,
         layout=_layout(Preshuffle),
         out=out_logits[..., :max_model_len],

@@ -115,6 +115,7 @@ def test_stale_keys_in_the_last_page_do_not_matter():
 def test_workgroups_that_take_many_tiles_or_many_requests():
     assert_scores(logits_call([150_000], 1, 32, width=150_000))
     assert_scores(logits_call(torch.randint(-100, 130, [700]).tolist(), 1, 32, width=130))
+    assert_scores(logits_call([*[3] * 600, *[0] * 100, 5], 9, 32, width=8))  # One to a group.
 
 
 def test_the_work_follows_the_lengths_and_a_draft_shares_its_keys(machine):
@@ -151,7 +152,6 @@ def test_other_pages(generate_package, page_size, layout):
     heads, queries = {1: (16, 1), 16: (64, 8), 48: (48, 3), 128: (128, 2)}[page_size]
     arguments = logits_call([301, 0, 17], queries, heads, width=333, page_size=page_size)
     arguments["page_table"][0, 1] = -1
-    keys["max_queries"] = queries
     assert_scores(arguments | keys, generate_package(spec("indexer_logits", heads=heads, **keys)))
 
 
@@ -175,7 +175,10 @@ def test_aiters_logits_on_one_layer_of_a_shared_allocation():
     ("changes", "message"),
     [
         ({"page_size": 1, "cache": torch.zeros(2, 132, dtype=torch.uint8)}, "one plain key"),
-        ({"max_queries": 1}, "raise max_queries"),
+        (
+            {"q": torch.zeros(1, 17, 32, 128, dtype=FP8), "weights": torch.zeros(17, 32)},
+            "fit in LDS",
+        ),
         ({"page_size": 16}, "cache has shape"),
         ({"layout": "plain"}, 'family = "indexer_logits"'),
     ],

@@ -11,9 +11,8 @@ using namespace ws::indexer;
 struct Problem {
   using Page = indexer::Page<64, Layout::shuffled>;
   static constexpr u32 kHeads = 64;
-  static constexpr u32 kMaxQueries = 4;
   static constexpr u32 kThreads = 512;
-  static constexpr u32 kWorkgroups = 1 * 256;
+  static constexpr u32 kWorkgroups = 256;
 };
 
 WS_VGPR_ACCUMULATORS

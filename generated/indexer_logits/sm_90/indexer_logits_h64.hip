@@ -11,13 +11,12 @@ using namespace ws::indexer;
 struct Problem {
   using Page = indexer::Page<64, Layout::shuffled>;
   static constexpr u32 kHeads = 64;
-  static constexpr u32 kMaxQueries = 4;
-  static constexpr u32 kThreads = 512;
-  static constexpr u32 kWorkgroups = 1 * 132;
+  static constexpr u32 kThreads = 384;
+  static constexpr u32 kWorkgroups = 132;
 };
 
 WS_VGPR_ACCUMULATORS
-WS_KERNEL(512)
+WS_KERNEL(384)
 indexer_logits_h64(
     const ws::u8* cache,
     const int* lengths,

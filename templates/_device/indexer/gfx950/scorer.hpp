@@ -12,27 +12,49 @@ template <u32 kHeads>
 struct Scorer {
   // The chunks lie in the order of the lanes that read them.
   struct Query {
-    u32x4 chunks[kHeads / 16][8][16];
+    u32x4 chunks[kHeads / 16][2][kWaveLanes];
+    float weights[kHeads];
   };
 
-  // Which head and chunk a thread stages as item `item` of a query. Stores then do not conflict.
-  static WS_DEVICE u32 staged_head(u32 item) { return item / 128 * 16 + item % 16; }
-  static WS_DEVICE u32 staged_chunk(u32 item) { return item / 16 % 8; }
-  static WS_DEVICE void stage(Query& query, u32 item, u32x4 chunk) {
-    (&query.chunks[0][0][0])[item] = chunk;
+  // Starts copying a query to LDS. All kThreads threads call it together.
+  template <u32 kThreads>
+  static WS_DEVICE void stage(Query& query, const u8* heads, u32 stride, const float* weights) {
+    const Buffer codes(heads, (kHeads - 1) * stride + kChannels);
+    for (u32 part = wave_index(); part < kHeads / 8; part += kThreads / kWaveLanes) {
+      const u32 head = part / 2 * 16 + lane_row(), chunk = part % 2 * 4 + lane_quarter();
+      copy_global_to_shared<16>(query.chunks[part / 2][part % 2], codes,
+                                head * stride + 16 * chunk);
+    }
+    if (thread_index() < kHeads) {
+      copy_global_to_shared<4>(query.weights + wave_index() * kWaveLanes,
+                               Buffer(weights, 4 * kHeads), 4 * thread_index());
+    }
   }
-  static WS_DEVICE void finish_staging() {}
+
+  // Between the loads of a strip, which stay in flight, and a barrier.
+  static WS_DEVICE void finish_staging() { keep_order(), wait_for_loads<2 * kRuns>(); }
+
+  // Zeros, with no branch, if the page does not exist.
+  template <Cache kCache>
+  static WS_DEVICE u32x4 load_chunk(const u8* page, bool exists, u32 offset) {
+    return Buffer(page, exists ? 1u << 31 : 0).load<u32x4, kCache>(offset);
+  }
+
+  // Waits for a strip's loads. It is in the MFMA's order already.
+  static WS_DEVICE void arrange(Strip& keys) {
+#pragma unroll
+    for (auto& run : keys) pin(run[0]), pin(run[1]);
+  }
 
   // The weighted sum over heads, for this lane's key in run lane_quarter().
-  static WS_DEVICE float score(const Query& query, const float* weights, const Strip& keys) {
+  static WS_DEVICE float score(const Query& query, const Strip& keys) {
     // Product n is summed behind the MFMA of product n + kLag, and heads are read a round ahead.
     constexpr u32 kProducts = kHeads / 16 * kRuns, kLag = 2;
     u32x8 heads[kHeads / 16];
     f32x4 factors[kHeads / 16], products[kProducts];
     const auto read = [&](u32 tile) {
-      const u32x4* chunks = &query.chunks[tile][0][0] + lane_index();
-      heads[tile] = join(chunks[0], chunks[kWaveLanes]);
-      factors[tile] = load<f32x4>(weights + 16 * tile + 4 * lane_quarter());
+      heads[tile] = join(query.chunks[tile][0][lane_index()], query.chunks[tile][1][lane_index()]);
+      factors[tile] = load<f32x4>(query.weights + 16 * tile + 4 * lane_quarter());
     };
     float sums[kRuns] = {};
     read(0);

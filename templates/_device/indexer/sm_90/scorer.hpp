@@ -13,19 +13,46 @@ template <u32 kHeads>
 struct Scorer {
   struct Query {
     SwizzledTile tiles[kHeads / 8];
+    float weights[kHeads];
   };
 
-  // Which head and chunk a thread stages as item `item` of a query. Whole waves stage together.
-  static WS_DEVICE u32 staged_head(u32 item) { return item / 8; }
-  static WS_DEVICE u32 staged_chunk(u32 item) { return item % 8; }
-  static WS_DEVICE void stage(Query& query, u32 item, u32x4 chunk) {
-    const u32 head = item / 8 % 8;
-    query.tiles[item / 64].chunks[head][item % 8 ^ head] = transpose_neighbours(chunk);
+  // Starts copying a query to LDS. All kThreads threads call it together. In each half of a head,
+  // word w of chunk c becomes word c of chunk w.
+  template <u32 kThreads>
+  static WS_DEVICE void stage(Query& query, const u8* heads, u32 stride, const float* weights) {
+    const u32 word = lane_index(), chunk = word / 16 * 4 + word % 4;
+    for (u32 head = wave_index(); head < kHeads; head += kThreads / kWaveLanes) {
+      u32x4& to = query.tiles[head / 8].chunks[head % 8][chunk ^ head % 8];
+      copy_word_to_shared(&to[word / 4 % 4], heads + head * stride + 4 * word);
+    }
+    if (thread_index() < kHeads) {
+      copy_word_to_shared(query.weights + thread_index(), weights + thread_index());
+    }
   }
-  static WS_DEVICE void finish_staging() { fence_async_proxy(); }
+
+  // Between the loads of a strip, which stay in flight, and a barrier.
+  static WS_DEVICE void finish_staging() { wait_for_all_copies(), fence_async_proxy(); }
+
+  // `page` can be read even if it does not exist. A predicate would cost each load its own address.
+  template <Cache kCache>
+  static WS_DEVICE u32x4 load_chunk(const u8* page, bool, u32 offset) {
+    return load<u32x4, kCache>(page + offset);
+  }
+
+  // Waits for a strip's loads, and interleaves the words of two runs, which make A's 64 rows. Were
+  // these plain moves, ptxas would put one behind each load, and so wait for the loads one by one.
+  static WS_DEVICE void arrange(Strip& keys) {
+    const u32 zero = workgroup_z();
+#pragma unroll
+    for (u32 n = 0; n < kRuns; ++n) {
+      u32x4 &upper = keys[n / 2 * 2][n % 2], &lower = keys[n / 2 * 2 + 1][n % 2];
+      const u32x4 first = {upper.x, lower.x, upper.y, lower.y};
+      lower = u32x4{upper.z, lower.z, upper.w, lower.w} | zero, upper = first | zero;
+    }
+  }
 
   // The weighted sum over heads, for this lane's key in run lane_quarter().
-  static WS_DEVICE float score(const Query& query, const float* weights, const Strip& keys) {
+  static WS_DEVICE float score(const Query& query, const Strip& keys) {
     float sums[kRuns] = {};
 #pragma unroll
     for (u32 first = 0; first < kHeads / 8; first += kTiles) {
@@ -35,7 +62,8 @@ struct Scorer {
         multiply(keys[run], keys[run + 1], TileDescriptor(query.tiles).at(first), products);
 #pragma unroll
         for (u32 tile = 0; tile < kTiles; ++tile) {
-          const f32x2 factors = load<f32x2>(weights + 8 * (first + tile) + 2 * lane_quarter());
+          const f32x2 factors =
+              load<f32x2>(query.weights + 8 * (first + tile) + 2 * lane_quarter());
 #pragma unroll
           for (u32 n = 0; n < 4; ++n) {
             float& sum = sums[run + n / 2];
@@ -48,7 +76,7 @@ struct Scorer {
   }
 
  private:
-  static constexpr u32 kTiles = kHeads % 32 == 0 ? 4 : 2;  // In one wgmma.
+  static constexpr u32 kTiles = kHeads % 64 == 0 ? 8 : kHeads % 32 == 0 ? 4 : 2;  // In one wgmma.
 
   // Adds lanes that are kLanes apart: the lower gets the sum of `a`, and the upper that of `b`.
   template <u32 kLanes>
@@ -58,22 +86,14 @@ struct Scorer {
     return (is_upper ? b : a) + bit_cast<float>(given);
   }
 
-  // Two runs of each wave make A's 64 rows.
-  static WS_DEVICE void multiply(const u32x4 (&upper)[2], const u32x4 (&lower)[2],
+  // The two runs, as `arrange` left them.
+  static WS_DEVICE void multiply(const u32x4 (&even)[2], const u32x4 (&odd)[2],
                                  TileDescriptor heads, f32x4 (&products)[kTiles]) {
-    u32x4 steps[4];
-#pragma unroll
-    for (u32 step = 0; step < 4; ++step) {
-      const u32 half = step / 2, word = step % 2 * 2;
-      steps[step] = {upper[half][word], lower[half][word], upper[half][word + 1],
-                     lower[half][word + 1]};
-    }
     wgmma_fence();
-    wgmma_fp8<kTiles, false>(steps[0], heads, products);
-#pragma unroll
-    for (u32 step = 1; step < 4; ++step) {
-      wgmma_fp8<kTiles, true>(steps[step], heads.at(0, step), products);
-    }
+    wgmma_fp8<kTiles, false>(even[0], heads, products);
+    wgmma_fp8<kTiles, true>(odd[0], heads.at(0, 1), products);
+    wgmma_fp8<kTiles, true>(even[1], heads.at(0, 2), products);
+    wgmma_fp8<kTiles, true>(odd[1], heads.at(0, 3), products);
     wgmma_commit_group();
     wgmma_wait_group<0>();
     hold_registers(products);
