@@ -25,8 +25,8 @@ _OPERANDS = {
         strided=True),
     "k": _declared.Operand("k", ("tokens", "128"), alignment=16, strided=True),
     "cache": _declared.Operand("cache", ("pages", "page_size * 132"), alignment=16, strided=True),
-    "slots": _declared.Operand("slots", ("tokens",), alignment=1),
-    "positions": _declared.Operand("positions", ("tokens",), alignment=1),
+    "slots": _declared.Operand("slots", ("tokens",), alignment=8),
+    "positions": _declared.Operand("positions", ("tokens",), alignment=8),
     "norm_weight": _declared.Operand("norm_weight", ("128",), alignment=16),
     "norm_bias": _declared.Operand("norm_bias", ("128",), alignment=16),
     "cos": _declared.Operand("cos", ("max_position", "32"), alignment=16, strided=True),
@@ -89,8 +89,8 @@ def indexer_prepare(
         head_weights: bf16 [tokens, heads], strided, 2-byte aligned.
         k: bf16 [tokens, 128], strided, 16-byte aligned.
         cache: uint8 [pages, page_size * 132], strided, 16-byte aligned, written in place.
-        slots: int64 [tokens], contiguous.
-        positions: int64 [tokens], contiguous.
+        slots: int64 [tokens], contiguous, 8-byte aligned.
+        positions: int64 [tokens], contiguous, 8-byte aligned.
         norm_weight: fp32 [128], contiguous, 16-byte aligned.
         norm_bias: fp32 [128], contiguous, 16-byte aligned.
         cos: table_dtype [max_position, 32], strided, 16-byte aligned.
@@ -140,7 +140,7 @@ def indexer_prepare(
         "table_dtype": table_dtype})
     out = _OPERANDS["out"].output(backend, out, _DTYPES['fp8_e4m3'], [tokens, heads, 128])
     weights = _OPERANDS["weights"].output(backend, weights, _DTYPES['fp32'], [tokens, heads])
-    _grid = (tokens, ceil_div(heads, 16) + 1, 1)
+    _grid = (tokens, ceil_div(heads, 32) + 1, 1)
     if min(_grid) > 0:
         _args = (q, k, positions, heads, _declared.stride(q, 0), _declared.stride(q, 1),
             _declared.stride(k, 0), head_weights, cache, slots, norm_weight, norm_bias, cos, sin,

@@ -19,7 +19,7 @@ KERNELS = Table[Plan]("indexer_write", Path(__file__).parent, ["gfx950", "sm_90"
 # fmt: off
 KERNELS.add("gfx950/indexer_write_page_size64.hip",
     dict(page_size=64, layout="shuffled", pow2_scales=True),
-    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict()))
+    Plan(threads=64, dynamic_lds_bytes=0, grid_constants=dict()))
 KERNELS.add("sm_90/indexer_write_page_size64.hip",
     dict(page_size=64, layout="shuffled", pow2_scales=True),
-    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict()))
+    Plan(threads=64, dynamic_lds_bytes=0, grid_constants=dict()))

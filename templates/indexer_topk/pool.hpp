@@ -50,19 +50,18 @@ class Pool {
   // A wave adds all that it has above the cut, in no order, or nothing if that does not fit.
   // Barriers must part this from reads of the count.
   WS_DEVICE bool add(const Tile& tile, Entry cut) {
-    u32 passing = 0, next = 0;
-    tile.each([&](u32 n) { passing += count_lanes(tile.items[n] > cut); });
-    if (lane_index() == 0) next = add_to_shared(count_, passing);
-    next = read_lane(next, 0);
-    if (next + passing > kTileEntries) {
-      if (next <= kTileEntries) stored_ = next;
+    u32 mine = 0, first = 0;
+    tile.each([&](u32 n) { mine += tile.items[n] > cut; });
+    const u32 through = prefix_sum(mine), all = read_lane(through, kWaveLanes - 1);
+    if (lane_index() == 0) first = add_to_shared(count_, all);
+    first = read_lane(first, 0);
+    if (first + all > kTileEntries) {
+      if (first <= kTileEntries) stored_ = first;
       return false;
     }
+    u32 next = first + through - mine;
     tile.each([&](u32 n) {
-      const bool passes = tile.items[n] > cut;
-      const u64 lanes = ws::ballot(passes);
-      if (passes) entries_[next + count_earlier_lanes(lanes)] = tile.items[n];
-      next += count_bits(lanes);
+      if (tile.items[n] > cut) entries_[next++] = tile.items[n];
     });
     return true;
   }

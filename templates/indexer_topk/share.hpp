@@ -96,7 +96,7 @@ class Share {
       tile.used += position(index, quad, wave_index() * kWaveLanes) < row_.length ? 4 : 0;
     }
     tile.each([&](u32 n) {
-      const u32 at = position(index, n / 4) + n % 4, exists = at < row_.length ? ~0u : 0;
+      const u32 at = position(index, n / 4) + n % 4, exists = int(at - row_.length) >> 31;
       tile.items[n] =
           make_entry(order_key(bit_cast<float>(logits.quads[n / 4][n % 4])) & exists, at);
     });

@@ -30,8 +30,8 @@ struct Shared {
 
 // An exchange takes as long as a few tiles do.
 WS_DEVICE u32 splits_for(u32 length, u32 workgroups) {
-  if (length <= 3 * kTileEntries) return 1;
-  return larger(smaller(smaller(workgroups, kMostSplits), ceil_div(length, kTileEntries)), 1u);
+  if (length <= 2 * kTileEntries) return 1;
+  return larger(smaller(smaller(workgroups, kMostSplits), ceil_div(length, kTileEntries / 2)), 1u);
 }
 
 // There is room for all that a guessed cut usually lets pass.

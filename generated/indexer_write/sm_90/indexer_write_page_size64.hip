@@ -9,7 +9,7 @@ using namespace ws::indexer;
 
 using Keys = Writer<Page<64, Layout::shuffled>, true>;
 
-WS_KERNEL(128)
+WS_KERNEL(64)
 indexer_write_page_size64(
     const ws::bf16* k,
     ws::u8* cache,
@@ -20,9 +20,9 @@ indexer_write_page_size64(
     ws::i64 cache_stride0) {
   wait_for_previous_launch();
   allow_next_launch();
-  const u32 mine = workgroup_x() * (128 / kRowLanes) + thread_index() / kRowLanes;
+  const u32 mine = workgroup_x() * (64 / kRowLanes) + thread_index() / kRowLanes;
   const u32 token = smaller<u32>(mine, tokens - 1);  // Spare lanes only help to reduce.
   const i64 slot = slots[token];
-  const u32x4 values = load<u32x4>(k + token * k_stride0 + first_channel());
+  const Halves values = load_halves(k + token * k_stride0);
   Keys{cache, cache_stride0, u32(pages)}.write(mine == token ? slot : -1, values);
 }
