@@ -21,9 +21,9 @@ def specials(size):
     return values[torch.multinomial(torch.tensor([40.0, 40, 9, 9, 1, 1]), size, True)]
 
 
-def comb(period):
+def comb(period, height=20):
     """The best all fall to a few splits, or to a few tiles, so that guessed cuts are wrong."""
-    return lambda size: torch.randn(size) + 20 * (torch.arange(size) % period < 32)
+    return lambda size: torch.randn(size) + height * (torch.arange(size) % period < 32)
 
 
 VALUES = {
@@ -36,7 +36,8 @@ VALUES = {
     "rising": ramp,
     "falling": lambda size: -ramp(size),
     "comb of splits": comb(256),
-    "comb of tiles": lambda size: torch.randn(size) + 20 * (torch.arange(size) % 1536 < 512),
+    "comb of tiles": comb(64),
+    "comb that overflows the pool": comb(64, -20),
 }
 
 
@@ -54,8 +55,20 @@ def assert_selects(package=generated, order=None, **arguments):
 
 @pytest.mark.parametrize("kind", VALUES)
 def test_rows_of_one_tile_of_several_and_of_several_splits(kind):
-    lengths = int32(5000, 20000, 30001)
+    lengths = int32(5000, 16000, 30001)
     assert_selects(logits=torch.stack([VALUES[kind](30001) for _ in lengths]), lengths=lengths)
+
+
+def test_only_a_wrong_guess_reads_the_row_twice(machine):
+    if machine.gpu:
+        pytest.skip("only the simulator counts bytes")
+
+    def passes(kind):
+        with running(generated, checks=()) as session:
+            generated.indexer_topk(VALUES[kind](32768)[None], int32(32768))
+        return session.launches[0].bytes_read // (4 * 32768)
+
+    assert {kind for kind in VALUES if passes(kind) > 1} == {"comb of splits"}
 
 
 def test_short_rows_are_whole_and_padded():
