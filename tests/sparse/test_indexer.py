@@ -113,7 +113,7 @@ def test_stale_keys_in_the_last_page_do_not_matter():
 
 @pytest.mark.slow
 def test_workgroups_that_take_many_tiles_or_many_requests():
-    assert_scores(logits_call([150_000], 1, 32, width=150_000))
+    assert_scores(logits_call([300_000], 1, 32, width=300_000))
     assert_scores(logits_call(torch.randint(-100, 130, [700]).tolist(), 1, 32, width=130))
     assert_scores(logits_call([*[3] * 600, *[0] * 100, 5], 9, 32, width=8))  # One to a group.
 

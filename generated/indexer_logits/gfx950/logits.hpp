@@ -4,7 +4,7 @@
 //
 // A *team* is the waves that issue a matrix instruction together, and a *tile* a strip of keys for
 // each of them. A workgroup stages the queries of as many of its requests as fit in LDS, and its
-// teams then take those requests' tiles in turn, with no further barrier. A team scores one tile
+// teams then take those requests' tiles in turn. A team scores one tile
 // for every query while the next tile's keys, and the page numbers of the one after, are on their
 // way to its registers.
 #pragma once
@@ -46,8 +46,11 @@ class Logits {
     const Schedule<kTileKeys, Problem::kWorkgroups> schedule(a_.lengths, a_.requests, a_.width);
     int prefetched = prefetch(me);
     const u32 most = uniform((kSlots + 0.5f) * fast_reciprocal(a_.queries));
-    schedule.for_each_group(me, most, [&](const Group& group) { score_group(group); });
-    pin(prefetched);
+    bool is_first = true;
+    schedule.for_each_group(me, most, [&](const Group& group) {
+      score_group(group, is_first, prefetched);
+      is_first = false;
+    });
   }
 
  private:
@@ -58,13 +61,17 @@ class Logits {
   static constexpr int kTileKeys = kMmaWaves * kWaveLanes, kTeams = kThreads / kTileKeys;
   static constexpr u32 kSlots = smaller(512 / kHeads, 16u);  // For queries.
 
+  static constexpr bool kWholeStrips = Page::kSize % kWaveLanes == 0;  // In one page.
+  static constexpr bool kWholeRuns = Page::kSize > 1;
+  static constexpr u32 kStripPages = kWholeStrips ? 1 : kRuns;  // As a lane sees them.
+
   struct Shared {
     typename Product::Query queries[kSlots];
   };
 
   struct Pages {
     Group::Tile tile;
-    u32 numbers[kRuns];  // For each of a lane's runs.
+    u32 numbers[kStripPages];
   };
 
   // A lane's part of a tile.
@@ -83,40 +90,50 @@ class Logits {
     return row.load<int>(8192 / kWaveLanes * lane_index());
   }
 
-  WS_DEVICE void score_group(const Group& group) const {
+  WS_DEVICE void score_group(const Group& group, bool is_first, int prefetched) const {
     int number = wave_index() / kMmaWaves;
     const Pages first = look_up(group.tile(number));
     Pages pages = look_up(group.tile(number += kTeams));
+    if (!is_first) sync_workgroup();  // The previous group's queries have been read.
+    pin(pages.numbers[kStripPages - 1]),
+        pin(prefetched);  // Later, clang's wait would include the queries.
     stage_queries(group);
-    Keys next = load_keys(first);
+    Keys keys = load_keys(first);
     Product::finish_staging();
     sync_workgroup();
-    while (next.tile.exists) {
-      // Wait here. Inside the loop over queries, clang would wait for the next tile too.
-      Keys keys = next;
-      pin(keys.scale);
-      Product::arrange(keys.chunks);
+    for (keys = arrived(keys); keys.tile.exists;) {
       const Pages later = look_up(group.tile(number += kTeams));
-      next = load_keys(pages), pages = later;
+      const Keys next = load_keys(pages);
       keep_order();
+      // Bound by memory, waves would drift apart, and the slowest finish alone. All of them come
+      // here if the round of `later` has any tile.
+      const bool has_rounds_left = number / kTeams * kTeams < group.tiles();
+      if (Product::kKeepsInStep && a_.queries == 1 && has_rounds_left) sync_workgroup();
       write_logits(keys);
+      keys = arrived(next), pages = later;
     }
   }
 
+  // Left to itself, clang would wait at the head of a loop, and so for later loads and stores too.
+  static WS_DEVICE Keys arrived(Keys keys) {
+    Product::arrange(keys.chunks);
+    pin(keys.scale);
+    return keys;
+  }
+
   WS_DEVICE void stage_queries(const Group& group) const {
-    sync_workgroup();  // The previous group's have been read.
+    constexpr u32 kStagingWaves = kThreads / kWaveLanes - Product::kFirstStagingWave;
+    const u32 wave = wave_index() - Product::kFirstStagingWave;
+    if (wave >= kStagingWaves) return;
     auto* slot = shared_memory<Shared>().queries;
     group.for_each_request([&](u32 request) {
       for (u32 query = 0; query < a_.queries; ++query) {
         const u8* heads = a_.q.data + request * a_.q.request_stride + query * a_.q.query_stride;
         const float* weights = a_.weights[request * a_.queries + query];
-        Product::template stage<kThreads>(*slot++, heads, a_.q.head_stride, weights);
+        Product::template stage<kStagingWaves>(*slot++, heads, a_.q.head_stride, weights, wave);
       }
     });
   }
-
-  static constexpr bool kWholeStrips = Page::kSize % kWaveLanes == 0;  // In one page.
-  static constexpr bool kWholeRuns = Page::kSize > 1;
 
   static WS_DEVICE u32 first_key(u32 tile) {
     return tile * kTileKeys + wave_index() % kMmaWaves * kWaveLanes;
@@ -135,10 +152,8 @@ class Logits {
     const Buffer table(a_.page_table[tile.request], tile.exists ? 4 * a_.table_width : 0);
     Pages pages = {tile};
 #pragma unroll
-    for (u32 run = 0; run < kRuns; ++run) {
-      const bool is_new = run == 0 || !kWholeStrips;
-      pages.numbers[run] =
-          is_new ? table.load<u32>(4 * column_of(tile.index, run)) : pages.numbers[0];
+    for (u32 run = 0; run < kStripPages; ++run) {
+      pages.numbers[run] = table.load<u32>(4 * column_of(tile.index, run));
     }
     return pages;
   }
@@ -151,7 +166,7 @@ class Logits {
     const u8* scale;
 #pragma unroll
     for (u32 run = 0; run < kRuns; ++run) {
-      u32 number = column_of(tile, run) < columns ? pages.numbers[run] : ~0u;
+      u32 number = column_of(tile, run) < columns ? pages.numbers[run % kStripPages] : ~0u;
       if (kWholeRuns) number = uniform(number);
       const bool exists = number < a_.pages;
       const u8* page = a_.cache[exists ? number : 0];

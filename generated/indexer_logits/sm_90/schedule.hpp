@@ -56,17 +56,17 @@ class Schedule {
         requests_(requests),
         width_(width),
         each_(ceil_div(requests, kWaveLanes)),
-        first_length_(length_of(each_ * lane_index())) {}
+        first_four_(lengths_.load_words(4 * each_ * lane_index())) {}
 
   // Calls `body` for each group of at most `most` requests in this workgroup's part.
   template <class Body>
   WS_DEVICE void for_each_group(u32 workgroup, u32 most, Body body) const {
     // First a lane adds up a run of requests, to find the line's end and the run to start from.
-    int length = first_length_, cost = cost_of(length);
-    for (u32 first = 1; first < each_; first += 4) {
-#pragma unroll
-      for (u32 n = first; n < first + 4; ++n) {
-        cost += cost_of(length_of(n < each_ ? each_ * lane_index() + n : requests_));
+    int length = first_four_.x, cost = cost_of(length);
+    if (each_ > 1) {
+      cost = cost_of(first_four_, each_);
+      for (u32 done = 4; done < each_; done += 4) {
+        cost += cost_of(lengths_.load_words(4 * (each_ * lane_index() + done)), each_ - done);
       }
     }
     int stop = prefix_sum(cost);
@@ -102,16 +102,22 @@ class Schedule {
     return ceil_div(smaller(larger(length, 0), width_), kTileKeys);
   }
 
-  // A request's queries count as one more tile.
-  WS_DEVICE int cost_of(int length) const {
-    return tiles_of(length) + smaller(tiles_of(length), 1);
+  // For its queries' sake, even the shortest request counts as three tiles.
+  WS_DEVICE int cost_of(int length) const { return length > 0 ? larger(tiles_of(length), 3) : 0; }
+
+  // Of up to `count` requests.
+  WS_DEVICE int cost_of(u32x4 lengths, u32 count) const {
+    int cost = 0;
+#pragma unroll
+    for (u32 n = 0; n < 4; ++n) cost += cost_of(n < count ? int(lengths[n]) : 0);
+    return cost;
   }
 
   Buffer lengths_;
   u32 requests_;
   int width_;
   u32 each_;          // How many requests make a lane's run.
-  int first_length_;  // Of this lane's run.
+  u32x4 first_four_;  // Lengths, from the start of this lane's run.
 };
 
 }  // namespace ws::indexer

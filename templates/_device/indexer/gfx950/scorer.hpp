@@ -16,23 +16,29 @@ struct Scorer {
     float weights[kHeads];
   };
 
-  // Starts copying a query to LDS. All kThreads threads call it together.
-  template <u32 kThreads>
-  static WS_DEVICE void stage(Query& query, const u8* heads, u32 stride, const float* weights) {
+  // The waves before these go straight to their keys, which are as many bytes as a compute unit can
+  // have in flight.
+  static constexpr u32 kFirstStagingWave = 4;
+  static constexpr bool kKeepsInStep = true;
+
+  // Starts copying a query to LDS. kWaves waves call it, of which this is number `wave`.
+  template <u32 kWaves>
+  static WS_DEVICE void stage(Query& query, const u8* heads, u32 stride, const float* weights,
+                              u32 wave) {
     const Buffer codes(heads, (kHeads - 1) * stride + kChannels);
-    for (u32 part = wave_index(); part < kHeads / 8; part += kThreads / kWaveLanes) {
+    for (u32 part = wave; part < kHeads / 8; part += kWaves) {
       const u32 head = part / 2 * 16 + lane_row(), chunk = part % 2 * 4 + lane_quarter();
       copy_global_to_shared<16>(query.chunks[part / 2][part % 2], codes,
                                 head * stride + 16 * chunk);
     }
-    if (thread_index() < kHeads) {
-      copy_global_to_shared<4>(query.weights + wave_index() * kWaveLanes,
-                               Buffer(weights, 4 * kHeads), 4 * thread_index());
+    if (const u32 first = wave * kWaveLanes; first + lane_index() < kHeads) {
+      copy_global_to_shared<4>(query.weights + first, Buffer(weights, 4 * kHeads),
+                               4 * (first + lane_index()));
     }
   }
 
-  // Between the loads of a strip, which stay in flight, and a barrier.
-  static WS_DEVICE void finish_staging() { keep_order(), wait_for_loads<2 * kRuns>(); }
+  // Between the loads of a strip and its scales, which stay in flight, and a barrier.
+  static WS_DEVICE void finish_staging() { keep_order(), wait_for_loads<2 * kRuns + 1>(); }
 
   // Zeros, with no branch, if the page does not exist.
   template <Cache kCache>

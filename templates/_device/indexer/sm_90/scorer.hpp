@@ -16,12 +16,16 @@ struct Scorer {
     float weights[kHeads];
   };
 
-  // Starts copying a query to LDS. All kThreads threads call it together. In each half of a head,
-  // word w of chunk c becomes word c of chunk w.
-  template <u32 kThreads>
-  static WS_DEVICE void stage(Query& query, const u8* heads, u32 stride, const float* weights) {
+  static constexpr u32 kFirstStagingWave = 0;
+  static constexpr bool kKeepsInStep = false;
+
+  // Starts copying a query to LDS. kWaves waves call it, of which this is number `wave`. In each
+  // half of a head, word w of chunk c becomes word c of chunk w.
+  template <u32 kWaves>
+  static WS_DEVICE void stage(Query& query, const u8* heads, u32 stride, const float* weights,
+                              u32 wave) {
     const u32 word = lane_index(), chunk = word / 16 * 4 + word % 4;
-    for (u32 head = wave_index(); head < kHeads; head += kThreads / kWaveLanes) {
+    for (u32 head = wave; head < kHeads; head += kWaves) {
       u32x4& to = query.tiles[head / 8].chunks[head % 8][chunk ^ head % 8];
       copy_word_to_shared(&to[word / 4 % 4], heads + head * stride + 4 * word);
     }
