@@ -1,4 +1,4 @@
-"""What a tiling takes on sm_90. `_device/matmul/sm_90` has the terms."""
+"""The tilings of sm_90: those of one launch, and those whose activations are prepared."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,12 +11,10 @@ from ...planning import Footprint, hinted
 from ...targets import SM_90_CLUSTERS, Target
 from . import sm_90_cost
 from .formats import MXFP4
+from .sm_90_resources import HALF, TILE_BYTES, Sm90Resources
 from .spec import GemmSpec, TilingHints
 from .tiling import STEP, TILE, Range, Tiling, in_order_if_invariant
 
-_HALF = TILE // 2
-_WORKING_REGISTERS = 20
-_TILE_BYTES = 1024  # Of the swizzled tiles that the tensor cores read, and their alignment.
 _PREPARED_M = 64  # From here on, a launch of their own may prepare the activations.
 _SHORTENED_M = 256  # From here on a range is wide, and its tiling gets a shorter form.
 # A consumer's registers by the number of waves, once the producers have given theirs.
@@ -25,7 +23,7 @@ _PREPARED_HEIGHTS = (32, 64, 96, 128, 160, 176, 192, 224, 256)
 _MOST_WEIGHT_STAGES = 12
 
 
-class Sm90Tiling(Tiling):
+class Sm90Tiling(Sm90Resources):
     SPLIT_COUNTS = tuple(SM_90_CLUSTERS)[1:]
     BYTES_IN_FLIGHT = 192 * 1024
     MOST_STAGES = 8
@@ -65,71 +63,6 @@ class Sm90Tiling(Tiling):
     def treats_rows_alike(self) -> bool:
         """The split that owns eight rows starts their sum from its own partial."""
         return self.splits <= 2 or self.row_halves == 1
-
-    @property
-    def row_halves(self) -> int:
-        return ceil_div(self.rows, _HALF)
-
-    @property
-    def patches(self) -> int:
-        """Of one K tile: eight rows of one K step each."""
-        return self.row_halves * self.k_tile // STEP
-
-    @property
-    def multiplies_fp8(self) -> bool:
-        return self.spec.b_format.bits == 8
-
-    @property
-    def producers(self) -> int:
-        """One for each SIMD, or two if there are the work and the registers for them."""
-        fit = self._registers() < self.target.register_budget(self.waves + 8)
-        return 8 if self.patches >= 8 and fit else 4
-
-    @property
-    def row_stage_bytes(self) -> int:
-        sides = 1 if self.multiplies_fp8 and not self.fused else 2
-        scales = 4 * _HALF * self.patches * self.multiplies_fp8
-        return self.patches * sides * _TILE_BYTES + round_up(scales, _TILE_BYTES)
-
-    @property
-    def weight_stage_bytes(self) -> int:
-        """Of all waves."""
-        form, tiles = self.spec.b_format, max(self.col_tiles, 1)  # With none, it is refused.
-        scales = 256 * tiles * ceil_div(self.steps, 2) if form is MXFP4 else 128
-        codes = tiles * self.steps * TILE * STEP * form.bits // 8
-        return self.waves * (codes + scales * bool(form.scale_elems))
-
-    @property
-    def exchange_bytes(self) -> int:
-        return 4 * self.slices * self.row_halves * _HALF * self.cols if self.slices > 1 else 0
-
-    @property
-    def received_bytes(self) -> int:
-        """The other splits' partials of this one's share of the output tile."""
-        shares = ceil_div(self.row_halves * self.cols // TILE, self.splits)
-        return 4 * _HALF * TILE * shares * (self.splits - 1)
-
-    @property
-    def _split_k_bytes(self) -> int:
-        return round_up(self.received_bytes + 8, _TILE_BYTES) if self.splits > 1 else 0
-
-    @property
-    def footprint(self) -> Footprint:
-        stage = self.row_stage_bytes + self.weight_stage_bytes
-        ring = min(max(self.stages, 2), self.k_tiles) * stage
-        stages = (
-            round_up(max(ring, self.exchange_bytes), _TILE_BYTES) + _TILE_BYTES
-        )  # And mbarriers
-        return Footprint(stages + self._split_k_bytes, self._registers())
-
-    def _registers(self) -> int:
-        """A count of a consumer's arrays. Only _WORKING_REGISTERS is fitted, to nvcc 13."""
-        form, sums = self.spec.b_format, 4 * self.row_halves
-        # For each column tile, the codes and scale of each K step, and two addresses.
-        weights = self.col_tiles * ((2 * form.bits + 1) * self.steps + 2)
-        # Two widened wgmma groups, or the sums of one K step.
-        passing = 32 if form is MXFP4 else sums * self.multiplies_fp8
-        return round_up(self.col_tiles * sums + weights + passing + _WORKING_REGISTERS, 8)
 
     def objections(self) -> Iterator[Objection]:
         key = self.range.name
@@ -199,8 +132,8 @@ class PreparedTiling(Sm90Tiling):
     @property
     def _other_bytes(self) -> int:
         """Beside the rings: their mbarriers, and what the output needs."""
-        staging = round_up(4 * TILE * (self.cols + 2 * self.waves), _TILE_BYTES)
-        return _TILE_BYTES + (staging if self.staged else self._split_k_bytes)
+        staging = round_up(4 * TILE * (self.cols + 2 * self.waves), TILE_BYTES)
+        return TILE_BYTES + (staging if self.staged else self._split_k_bytes)
 
     @property
     def _ring_room(self) -> int:
@@ -227,12 +160,12 @@ class PreparedTiling(Sm90Tiling):
     @property
     def footprint(self) -> Footprint:
         rings = self.stages * self.row_stage_bytes + self.weight_stages * self.weight_stage_bytes
-        lds_bytes = round_up(max(rings, self.exchange_bytes), _TILE_BYTES) + self._other_bytes
+        lds_bytes = round_up(max(rings, self.exchange_bytes), TILE_BYTES) + self._other_bytes
         return Footprint(lds_bytes, self._registers())
 
     def objections(self) -> Iterator[Objection]:
-        if self.rows < _HALF:
-            yield Objection(self.range.name, f"a prepared tiling has at least {_HALF} rows")
+        if self.rows < HALF:
+            yield Objection(self.range.name, f"a prepared tiling has at least {HALF} rows")
         elif round_up(self.spec.k, 2 * STEP) % self.k_tile:
             remedy = "slices x steps must divide the K steps, rounded up to an even number"
             yield Objection(self.range.name, remedy)

@@ -8,14 +8,14 @@ namespace ws::gemm::WS_NAME {
 constexpr Problem kProblem{.n = 2880, .k = 4096, .layout = Layout::plain, .bias = true,
     .a_dtype = Dtype::mxfp4, .out_dtype = Dtype::bf16,
     .scale_rule = ScaleRule::even, .ties = Ties::even};
-constexpr Tiling kM4{.rows = 8, .cols = 128, .waves = 8, .slices = 1, .steps = 4,
-    .stages = 2, .splits = 4, .band = 1, .fused = 0, .producers = 4, .lds_bytes = 95232};
+constexpr Tiling kM4{.rows = 8, .cols = 256, .waves = 16, .slices = 1, .steps = 2,
+    .stages = 2, .splits = 8, .band = 1, .fused = 0, .producers = 4, .lds_bytes = 91136};
 constexpr Tiling kM16{.rows = 16, .cols = 256, .waves = 16, .slices = 1, .steps = 2,
     .stages = 2, .splits = 8, .band = 1, .fused = 0, .producers = 4, .lds_bytes = 106496};
 constexpr Tiling kM32{.rows = 32, .cols = 256, .waves = 16, .slices = 1, .steps = 2,
-    .stages = 2, .splits = 8, .band = 1, .fused = 0, .producers = 4, .lds_bytes = 137216};
-constexpr PreparedTiling kM64{.rows = 64, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
-    .stages = {4, 4}, .splits = 4, .band = 1, .short_rows = 64, .staged = 0, .lds = 231424};
+    .stages = 2, .splits = 8, .band = 1, .fused = 0, .producers = 8, .lds_bytes = 137216};
+constexpr Tiling kM64{.rows = 64, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
+    .stages = 4, .splits = 4, .band = 1, .fused = 0, .producers = 8, .lds_bytes = 231424};
 constexpr PreparedTiling kM256{.rows = 64, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
     .stages = {4, 2}, .splits = 2, .band = 4, .short_rows = 32, .staged = 0, .lds = 212992};
 constexpr PreparedTiling kM1024{.rows = 128, .cols = 192, .waves = 12, .slices = 1, .steps = 1,

@@ -17,7 +17,7 @@ constexpr Tiling kM32{.rows = 32, .cols = 192, .waves = 12, .slices = 1, .steps 
 constexpr Tiling kM64{.rows = 32, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
     .stages = 2, .splits = 3, .band = 2, .fused = 1, .producers = 8, .lds_bytes = 106496};
 constexpr Tiling kM256{.rows = 64, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 3, .splits = 2, .band = 4, .fused = 1, .producers = 4, .lds_bytes = 207872};
+    .stages = 3, .splits = 2, .band = 4, .fused = 1, .producers = 8, .lds_bytes = 207872};
 constexpr PreparedTiling kM1024{.rows = 128, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
     .stages = {4, 5}, .splits = 1, .band = 8, .short_rows = 64, .staged = 1, .lds = 223232};
 constexpr PreparedTiling kLarge{.rows = 256, .cols = 128, .waves = 8, .slices = 1, .steps = 1,

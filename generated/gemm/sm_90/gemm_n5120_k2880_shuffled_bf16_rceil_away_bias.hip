@@ -15,7 +15,7 @@ constexpr Tiling kM16{.rows = 16, .cols = 192, .waves = 12, .slices = 1, .steps 
 constexpr Tiling kM32{.rows = 32, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
     .stages = 3, .splits = 4, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 152576};
 constexpr Tiling kM64{.rows = 64, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 3, .splits = 4, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 220160};
+    .stages = 3, .splits = 4, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 220160};
 constexpr PreparedTiling kM256{.rows = 128, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
     .stages = {4, 3}, .splits = 2, .band = 2, .short_rows = 64, .staged = 0, .lds = 228352};
 constexpr PreparedTiling kM1024{.rows = 176, .cols = 128, .waves = 8, .slices = 1, .steps = 1,

@@ -135,11 +135,14 @@ WS_DEVICE void wgmma_bf16_n128_trans(u32x4 a, TileDescriptor b, f32x4* accumulat
 template <u32 kTiles, bool kTransposed>
 WS_DEVICE void wgmma_half(u32x4 a, TileDescriptor b, f32x4* accumulators) {
   constexpr u32 kTaken = wgmma_tiles(kTiles);
-  static_assert(kTaken == kTiles);
+  static_assert(kTaken == kTiles || !kTransposed);
   if constexpr (kTransposed) {
     WS_ANY_WIDTH("k16.f32.f16.f16", "1, 1, 1, 1")
   } else {
     WS_ANY_WIDTH("k16.f32.f16.f16", "1, 1, 1, 0")
+  }
+  if constexpr (kTiles > kTaken) {
+    wgmma_half<kTiles - kTaken, false>(a, b.at(kTaken), accumulators + kTaken);
   }
 }
 
