@@ -1,6 +1,7 @@
 """The calls that SGLang makes on gfx950, with SGLANG_USE_AITER=1 and its other defaults."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from ..arithmetic import round_up
 from .engine import BLOCK, FP8, Engine, Outcome, call
@@ -52,10 +53,12 @@ class Sglang(Engine):
             return NotOurs("SGLang applies GPT-OSS's activation to any checkpoint of this format")
         hidden = round_up(layer.hidden, 256) if format.method == "mxfp4" else layer.hidden
         width = round_up(layer.intermediate, 128 if format.method == "fp8" else 256)
-        pads = {  # A rank holds whole blocks, even where an even share would not be.
-            "hidden_pad": hidden - round_up(layer.hidden, BLOCK),
-            "intermediate_pad": width - round_up(layer.intermediate, BLOCK),
-        }
+        pads: dict[str, Any] = (
+            {  # A rank holds whole blocks, even where an even share would not be.
+                "hidden_pad": hidden - round_up(layer.hidden, BLOCK),
+                "intermediate_pad": width - round_up(layer.intermediate, BLOCK),
+            }
+        )
         return self.moe_call(layer, hidden, width, weight_only=format.method != "quark", **pads)
 
     def norm(self, layer: Norm, format: Format | None) -> Iterator[Outcome]:
@@ -67,7 +70,8 @@ class Sglang(Engine):
 
     def latents(self, layer: Latents, format: Format | None) -> Iterator[Outcome]:
         model = self.model
-        keys = self.cache_keys(layer) | {"table_dtype": model.dtype, "neox": layer.neox}
+        keys = self.cache_keys(layer)
+        keys.update(table_dtype=model.dtype, neox=layer.neox)
         keys["fp8_out"] = model.kv_dtype == FP8 and layer.attention.heads != 12
         yield call("mla_rope_cache", **keys)
         is_glm = model.name == "glm_moe_dsa" and isinstance(format, Unquantized)

@@ -41,7 +41,9 @@ class Specialiser:
                 write_whole(self.folder / file, f"# For {origin}.\n{spec}\n")
             known = load_specs(self.folder, self._families).kernels
             kernels = tuple(kernel for kernel in known if file in kernel.workloads)
-            families = {one.family.name: one.family for one in (entries[0], *kernels)}
+            families = {
+                name: self._families[name] for name in (family, *(k.family.name for k in kernels))
+            }
             self._adopt(_generate(Catalog(self.folder, families, kernels, ())), family)
         return self.folder / file
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -48,7 +49,7 @@ def check(
         yield _compare("wrong bytes, static", actual, fp8_quantize_reference(x, scale))
 
 
-def _scale_options(spec: QuantSpec) -> Iterator[dict[str, str]]:
+def _scale_options(spec: QuantSpec) -> Iterator[dict[str, Any]]:
     yield {}
     yield {"layout": "transposed"}
     if spec.scale_rule not in ("reciprocal", "division", "cache"):
