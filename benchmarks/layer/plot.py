@@ -28,6 +28,12 @@ def plot(timings: Sequence[Timing], path: Path) -> None:
         axes.invert_yaxis()
     bars["floors (modelled) or a read (measured)"] = mark
     figure.legend(
-        bars.values(), bars, loc="outside lower center", ncols=5, frameon=False, fontsize=8
+        bars.values(),
+        bars,
+        loc="outside lower center",
+        ncols=5,
+        frameon=False,
+        fontsize=8,
+        markerscale=0.4,
     )
     figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else {})
