@@ -41,7 +41,7 @@ WS_DEVICE SharedStorage<S>& shared() {
 
 // Steps 1 to 3. Returns how many of the workgroup's sweeps are split.
 template <class S, KvLayout kLayout>
-WS_DEVICE u32 attend(const Queries& queries, const KvCache& cache, const Batch& batch,
+WS_DEVICE u32 attend(Queries queries, const KvCache& cache, const Batch& batch,
                      const Outputs& outputs, const Workspace& workspace, const Place& place) {
   using Loop = MainLoop<S, kLayout>;
   using Accumulators = typename Loop::Accumulators;
@@ -63,6 +63,7 @@ WS_DEVICE u32 attend(const Queries& queries, const KvCache& cache, const Batch& 
   auto loads = Loop::prologue(storage, queries, cache, segment);
   const float* sinks = queries.sinks;
   if constexpr (S::kSinks) pin(sinks);  // Into vector registers: the loop is short of scalar ones.
+  if constexpr (S::kRowGroups > 1 && !S::kSpecialised) pin(queries.data);  // Likewise.
   while (true) {
     RowResult<S> rows[S::kLaneRows];
     Loop::run(storage, loads, queries, cache, segment, rows);

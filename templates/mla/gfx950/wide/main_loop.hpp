@@ -1,7 +1,7 @@
 // The main loop for 32 or 64 rows. fp8.hpp and bf16.hpp have its arithmetic.
 //
-// Each SIMD has a QK wave and a PV wave, which runs one tile behind and
-// is also a producer. They take turns on the matrix core, so that the softmax costs no time:
+// Each SIMD has a QK wave and a PV wave, which runs one tile behind and is also a producer. They
+// take turns on the matrix core, so that the softmax costs little time:
 //
 //              A              B                      A              B
 //   QK waves   | QK 1         | softmax 1            | QK 2         | softmax 2
