@@ -15,7 +15,7 @@ VAST = variant(experts=2048, top_k=3, hidden=2048, intermediate=1088)
 
 @pytest.fixture(scope="module")
 def layers(generate_package):
-    return generate_package(spec_text(LAYER, VAST))
+    return generate_package(spec_text(LAYER, VAST, huge_down_depth=2))  # This keeps it windowed.
 
 
 @pytest.mark.parametrize(("tokens", "count"), [(1, 2), (16, 2), (128, 3)])
@@ -91,3 +91,10 @@ def test_scratch_follows_the_choices_and_not_the_experts(layers, tokens, splits)
     per_token = VAST.hidden * 0.54 + VAST.top_k * (VAST.intermediate * 0.54 + 48)
     per_token += splits * VAST.hidden * 4.01 * (1 + 16 / tokens)  # Their partials and counters.
     assert scratch_bytes(layers, with_ids(VAST, [[-1] * 3] * tokens)) <= tokens * per_token
+
+
+@pytest.mark.parametrize("tokens", [4096, 16384])
+def test_a_grouped_down_projection_adds_a_row_of_floats_for_each_choice(generate_package, tokens):
+    used = scratch_bytes(generate_package(spec_text(VAST)), with_ids(VAST, [[-1] * 3] * tokens))
+    others = VAST.hidden * 0.54 + VAST.top_k * (VAST.intermediate * 0.54 + 48)
+    assert 0 < used / tokens - VAST.top_k * 4 * VAST.hidden <= others

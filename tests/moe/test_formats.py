@@ -19,7 +19,7 @@ MXFP8 = dict(a_dtype="mxfp8", scale_rule="rceil", ties="even")
 FP8 = dict(a_dtype="fp8_e4m3", w_dtype="fp8_e4m3", scale_rule="reciprocal", ties="even")
 # K ends one block into a step, in either projection. Only its last tier is grouped on gfx950.
 PADDED = variant(
-    **MXFP8 | dict(experts=70, top_k=3, gate_mode="interleave", bias=True, clamp=True),
+    **MXFP8 | dict(experts=128, top_k=3, gate_mode="interleave", bias=True, clamp=True),
     **dict(hidden=576, hidden_pad=32, intermediate=512, intermediate_pad=104),
 )
 WIDE = variant(**FP8, experts=65, top_k=3, hidden=256, intermediate=768)

@@ -16,7 +16,7 @@ from tests.moe.support import assert_accurate, name, routed, run, spec_text, var
 
 FEW = variant(experts=12, top_k=3, hidden=576, intermediate=512)
 DEEP = variant(experts=13, top_k=3, hidden=256, intermediate=1024)
-MANY = variant(experts=130, top_k=3, hidden=512, intermediate=256)
+MANY = variant(experts=70, top_k=3, hidden=512, intermediate=256)
 WIDENED = variant(experts=12, top_k=3, hidden=320, intermediate=576, a_dtype="bf16", bias=True)
 CASES = [
     (FEW, 31, "sorting"),

@@ -49,11 +49,12 @@ def _is_wide(spec: MoeSpec, tokens: int) -> bool:
     return row_bytes >= least and not spec.batch_invariant
 
 
-def _has_stragglers(spec: MoeSpec, target: Target, projection: str) -> bool:
-    """Whether, staged, an M tile for each expert would leave just a few items for a last round."""
+def _suits_staging(spec: MoeSpec, target: Target, projection: str) -> bool:
+    """Whether, staged, an M tile for each expert fills the grid, and leaves no thin last round."""
     columns = spec.live("intermediate") if projection == "gate_up" else spec.live("hidden") // 2
     parts = ceil_div(columns, PANEL_COLUMNS * (2 * target.simds - 2))
-    return 0 < spec.experts * parts % target.compute_units < target.compute_units // 4
+    rounds, rest = divmod(spec.experts * parts, target.compute_units)
+    return rounds > 0 and not 0 < rest < target.compute_units // 4
 
 
 def _down_waves(spec: MoeSpec, rows: int, tokens: int) -> int:
@@ -109,7 +110,7 @@ class Gfx950Tiling(Tiling):
             deep = next(tilings("by rows", rows, waves, [_DEEPEST]))
             if deep.sorted_tokens and deep.k >= 2 * _DEEPEST * _k_tile(spec):
                 yield deep
-        elif has_short_runs and not given and not _has_stragglers(spec, target, projection):
+        elif has_short_runs and not given and _suits_staging(spec, target, projection):
             yield from tilings("staged", rows, waves[:1], [2])
         elif has_short_runs:
             # With 12 waves, a shared expert's M tiles fit in the same round as all the others'.
