@@ -14,7 +14,7 @@ class Pool {
  public:
   Cutter cutter;
 
-  // After a barrier.
+  // Barriers must part this from reads of the count.
   WS_DEVICE void empty() {
     if (thread_index() == 0) count_ = 0;
   }

@@ -4,9 +4,8 @@
 //
 // A *team* is the waves that issue a matrix instruction together, and a *tile* a strip of keys for
 // each of them. A workgroup stages the queries of as many of its requests as fit in LDS, and its
-// teams then take those requests' tiles in turn. A team scores one tile
-// for every query while the next tile's keys, and the page numbers of the one after, are on their
-// way to its registers.
+// teams then take those requests' tiles in turn. A team scores one tile for every query while the
+// next tile's keys, and the page numbers of the one after, are on their way to its registers.
 #pragma once
 
 #include "../../_device/grid.hpp"
@@ -45,6 +44,7 @@ class Logits {
     const u32 me = xcd_swizzled(Problem::kWorkgroups);
     const Schedule<kTileKeys, Problem::kWorkgroups> schedule(a_.lengths, a_.requests, a_.width);
     int prefetched = prefetch(me);
+    // How many requests' queries fit. The half makes the rough quotient exact.
     const u32 most = uniform((kSlots + 0.5f) * fast_reciprocal(a_.queries));
     bool is_first = true;
     schedule.for_each_group(me, most, [&](const Group& group) {
@@ -95,8 +95,8 @@ class Logits {
     const Pages first = look_up(group.tile(number));
     Pages pages = look_up(group.tile(number += kTeams));
     if (!is_first) sync_workgroup();  // The previous group's queries have been read.
-    pin(pages.numbers[kStripPages - 1]),
-        pin(prefetched);  // Later, clang's wait would include the queries.
+    // Wait for the pages now. After the copies, clang's wait would include those.
+    pin(pages.numbers[kStripPages - 1]), pin(prefetched);
     stage_queries(group);
     Keys keys = load_keys(first);
     Product::finish_staging();

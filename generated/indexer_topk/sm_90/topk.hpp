@@ -28,7 +28,7 @@ struct Shared {
   u32 ticket;
 };
 
-// An exchange takes as long as a few tiles do.
+// An exchange takes about as long as two tiles do.
 WS_DEVICE u32 splits_for(u32 length, u32 workgroups) {
   if (length <= 2 * kTileEntries) return 1;
   return larger(smaller(smaller(workgroups, kMostSplits), ceil_div(length, kTileEntries / 2)), 1u);
