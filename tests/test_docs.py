@@ -18,6 +18,7 @@ from codegen.output.render import render
 from codegen.simulator import compile_kernel, simulate
 from codegen.specs.loader import load_specs
 from tests.mla.support import FP8
+from tests.sparse.support import int32, prepare_call
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -76,6 +77,15 @@ def layer_names(generate_package):
     return names | {"slots": torch.arange(3), "positions": torch.arange(3)}
 
 
+def routing_names(generate_package):
+    return {"logits": torch.randn(3, 256), "bias": torch.randn(256)}
+
+
+def sparse_names(generate_package):
+    batch = {"lengths": int32(70, 3), "page_table": int32(0, 1, 2, 3).view(2, 2)}
+    return prepare_call(2, heads=32) | batch | {"heads": 32, "max_length": 128}
+
+
 def readme_names(generate_package):
     return {"generated": generate_package(*blocks(PAGES[0], "toml"))}
 
@@ -89,7 +99,9 @@ NAMES = {
     "model": mla_names,
     "moe": moe_names,
     "quant": quant_names,
+    "routing": routing_names,
     "simulator": mla_names,
+    "sparse": sparse_names,
 }
 
 
