@@ -78,6 +78,19 @@ def comparisons():
     yield Row("v_cmp_class_f32", "mask = f32 u32", is_of_class)
 
 
+def mixed(source, high):
+    """One source is a half: op_sel_hi says which, and op_sel takes it from the upper 16 bits."""
+    flags = "[{},{},{}]".format(*(int(n == source) for n in range(3)))
+    signature = "f32 = " + " ".join("f16x2" if n == source else "f32" for n in range(3))
+
+    def function(*values):
+        return fma(*(value[high] if n == source else value for n, value in enumerate(values)))
+
+    return Row(
+        "v_fma_mix_f32", signature, function, f"op_sel:{flags} " * high + f"op_sel_hi:{flags}"
+    )
+
+
 def packed(name, function, arity):
     signature = "f32x2 =" + " f32x2" * arity
     yield Row(f"v_pk_{name}_f32", signature, lambda *pairs: list(map(function, *pairs)))
@@ -107,6 +120,7 @@ ROWS = [
     Row("v_fma_f32", TERNARY, fma),
     Row("v_fma_f32", TERNARY, lambda a, b, c: unit_clamp(fma(a, b, c)), "clamp"),
     Row("v_fmac_f32", "+f32 = f32 f32", lambda d, a, b: fma(a, b, d)),
+    *(mixed(source, high) for source in range(3) for high in (0, 1)),
     Row("v_fmamk_f32", "f32 = f32 #0x40e00000 f32", lambda a, c: fma(a, 7.0, c)),
     Row("v_fmaak_f32", "f32 = f32 f32 #0x40e00000", lambda a, b: fma(a, b, 7.0)),
     Row("v_cndmask_b32", "f32 = -f32 |f32| mask", lambda a, b, c: abs(b) if c else -a),
