@@ -1,7 +1,7 @@
 """A formula for the time of an sm_90 tiling, in microseconds. It only ranks them.
 
-Its constants are fitted to times measured on an H200, from cold caches. The rate of HBM is
-then lowered, towards an H100's.
+Its constants are fitted to times measured on an H200, from cold caches. The rate of HBM is then
+lowered, towards an H100's.
 """
 
 from ...arithmetic import ceil_div
@@ -75,9 +75,8 @@ def _k_tile_cycles(t: Sm90Resources) -> float:
         instructions += fragments * TILE / STEP * t.row_halves * _PROMOTE
     if not t.prepared:
         converts = t.fused or t.spec.a_format.is_mx
-        instructions += (
-            ceil_div(t.patches, 4) * (_QUANTIZE + _PATCH_LATENCY / t.producers) * converts
-        )
+        patch = (_QUANTIZE + _PATCH_LATENCY / t.producers) * converts
+        instructions += ceil_div(t.patches, 4) * patch
     exposed = _BESIDE_MMA + _ALONE_BESIDE_MMA / groups**2
     return max(mma, instructions) + min(mma, instructions) * exposed + _LATENCY / groups
 

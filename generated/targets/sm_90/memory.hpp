@@ -177,20 +177,4 @@ WS_DEVICE void stream_chunk_to_shared(void* shared, const void* global) {
                : "memory");
 }
 
-// Starts a bulk copy out of LDS, whose writers must have called `fence_async_proxy`. The addresses
-// and the size are multiples of 16.
-WS_DEVICE void store_bulk(void* global, const void* shared, u32 bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
-               :
-               : "l"(global), "r"(shared_address(shared)), "r"(bytes)
-               : "memory");
-}
-
-WS_DEVICE void commit_bulk_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-
-// Waits until this lane's committed bulk stores have read their LDS, which must outlive that.
-WS_DEVICE void wait_for_bulk_stores() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
-
 }  // namespace ws
