@@ -23,5 +23,5 @@ constexpr PreparedTiling kM1024{.rows = 176, .cols = 192, .waves = 12, .slices =
 constexpr PreparedTiling kLarge{.rows = 176, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
     .stages = {4, 2}, .splits = 1, .band = 8, .short_rows = 96, .staged = 1, .lds = 226304};
 }  // namespace ws::gemm::WS_NAME
-#include "entries/linear.hpp"
+#include "entries/prepared.hpp"
 #include "entries/quantize.hpp"

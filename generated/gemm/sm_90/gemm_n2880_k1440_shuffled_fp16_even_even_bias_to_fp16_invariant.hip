@@ -23,5 +23,5 @@ constexpr PreparedTiling kM1024{.rows = 128, .cols = 192, .waves = 12, .slices =
 constexpr PreparedTiling kLarge{.rows = 160, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
     .stages = {4, 3}, .splits = 1, .band = 8, .short_rows = 80, .staged = 1, .lds = 225280};
 }  // namespace ws::gemm::WS_NAME
-#include "entries/linear.hpp"
+#include "entries/prepared.hpp"
 #include "entries/quantize.hpp"

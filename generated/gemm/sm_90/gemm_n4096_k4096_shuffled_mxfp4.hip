@@ -23,5 +23,5 @@ constexpr PreparedTiling kM1024{.rows = 256, .cols = 128, .waves = 8, .slices = 
 constexpr PreparedTiling kLarge{.rows = 256, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
     .stages = {3, 2}, .splits = 1, .band = 8, .short_rows = 128, .staged = 1, .lds = 227328};
 }  // namespace ws::gemm::WS_NAME
-#include "entries/linear.hpp"
+#include "entries/prepared.hpp"
 #include "entries/plain_a_scale.hpp"

@@ -145,19 +145,12 @@ WS_DEVICE void copy_word_to_shared(void* shared, const void* global) {
                : "memory");
 }
 
-// Copies the aligned word that holds a byte, as far as that byte, and zeros after it. Unless it
-// `exists`, it writes zeros and reads nothing.
-WS_DEVICE void copy_word_around(void* shared, const u8* byte, bool exists) {
-  const u32 before = u64(byte) % 4;
+// The same, but unless the source `exists` it writes zeros and reads nothing.
+WS_DEVICE void copy_word_or_zeros(void* shared, const void* global, bool exists) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
                :
-               : "r"(shared_address(shared)), "l"(byte - before), "r"(exists ? before + 1 : 0)
+               : "r"(shared_address(shared)), "l"(global), "r"(exists ? 4 : 0)
                : "memory");
-}
-
-// That byte, once the copy has finished.
-WS_DEVICE u32 copied_byte(const void* shared, const u8* byte) {
-  return static_cast<const u8*>(shared)[u64(byte) % 4];
 }
 
 // As `copy_chunk_to_shared`, but with no L2 prefetch, and with a choice of eviction policy.

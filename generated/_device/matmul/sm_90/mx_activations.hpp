@@ -49,7 +49,7 @@ class QuantizingReader<S, kDtype, Quantizer> : public WideRows<S> {
   }
 };
 
-// Each lane copies its own block, and the word that holds its scale.
+// Each lane copies its own block, and the word that holds its scale if that is shuffled.
 template <class S, Layout kScaleLayout>
   requires kIsMx<S::kA>
 class CopyingReader<S, kScaleLayout> {
@@ -72,11 +72,17 @@ class CopyingReader<S, kScaleLayout> {
     for (int n = 0; n < kChunks; ++n) {
       copy_chunk_or_zeros(place(patch, n), own + n * kBlockBytes, exists(patch));
     }
-    copy_word_around(place(patch, kChunks), scale(patch), exists(patch));
+    if (kScaleLayout == Layout::shuffled) {
+      const u8* word = scales.buffer.address(scale_offset(patch) & ~3);
+      copy_word_or_zeros(place(patch, kChunks), word, exists(patch));
+    }
   }
 
   WS_DEVICE void convert(const Patch<S>& patch) const {
-    const u32 factors = e8m0_to_bf16x2(copied_byte(place(patch, kChunks), scale(patch)));
+    const u8* scale = kScaleLayout == Layout::shuffled
+                          ? reinterpret_cast<u8*>(place(patch, kChunks)) + scale_offset(patch) % 4
+                          : scales.buffer.address(scale_offset(patch));
+    const u32 factors = e8m0_to_bf16x2(exists(patch) ? *scale : 0);
     u32x4 codes[kChunks];
 #pragma unroll
     for (int n = 0; n < kChunks; ++n) codes[n] = load<u32x4>(place(patch, n));
@@ -99,8 +105,8 @@ class CopyingReader<S, kScaleLayout> {
     return row(patch) < rows.count && is_within_k<S>(block(patch));
   }
 
-  WS_DEVICE const u8* scale(const Patch<S>& patch) const {
-    return scales.buffer.address(scales.offset(first_scale_row + row(patch), block(patch)));
+  WS_DEVICE u32 scale_offset(const Patch<S>& patch) const {
+    return scales.offset(first_scale_row + row(patch), block(patch));
   }
 };
 

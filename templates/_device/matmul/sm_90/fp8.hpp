@@ -12,7 +12,8 @@
 
 namespace ws::matmul {
 
-// A matrix of fp32 or E8M0 scales, with strides in bytes. Each travels to LDS as a word.
+// A matrix of fp32 or E8M0 scales, with strides in bytes. An fp32 one travels to a word of LDS. No
+// copy takes a single byte, so an E8M0 one is only prefetched, and then read from memory.
 template <Format kFormat>
 struct StepScales {
   const u8* data;
@@ -23,12 +24,13 @@ struct StepScales {
   }
 
   WS_DEVICE void copy(float* word, u32 row, u32 step, bool exists) const {
-    copy_word_around(word, at(row, step) + (kFormat == Format::fp8 ? 3 : 0), exists);
+    if (kFormat == Format::fp8) copy_word_or_zeros(word, at(row, step), exists);
+    else if (exists) prefetch(at(row, step));
   }
 
-  WS_DEVICE float read(const float* word, u32 row, u32 step) const {
+  WS_DEVICE float read(const float* word, u32 row, u32 step, bool exists) const {
     if (kFormat == Format::fp8) return *word;
-    return unpack_bf16(e8m0_to_bf16x2(copied_byte(word, at(row, step)))).x;
+    return unpack_bf16(e8m0_to_bf16x2(exists ? *at(row, step) : 0)).x;
   }
 };
 
@@ -88,7 +90,9 @@ class CopyingReader<S, kScaleLayout> {
   WS_DEVICE void convert(const Patch<S>& patch) const {
     if (S::kA == Format::fp8 || lane_index() >= kHalfRows) return;
     float* own = patch.scales + lane_index();
-    *own = scales.read(own, patch.first_row + lane_index(), patch.first_block / kStepBlocks);
+    const u32 row = patch.first_row + lane_index();
+    *own = scales.read(own, row, patch.first_block / kStepBlocks,
+                       row < rows.count && is_within_k<S>(patch.first_block));
   }
 };
 
@@ -132,8 +136,9 @@ class WeightReader<S, kLayout, kCache, kRuns> : public DenseColumns<S, kLayout> 
   WS_DEVICE Fragment read(u32 k_tile, int step, int tile, const WeightStage<S>& stage) const {
     Fragment fragment;
     this->read_operands(stage.codes, step, tile, fragment.operands);
-    fragment.scale =
-        scales_.read(&stage.scales[step][tile], scale_row(tile), first_step(k_tile) + step);
+    const u32 along = first_step(k_tile) + step;
+    fragment.scale = scales_.read(&stage.scales[step][tile], scale_row(tile), along,
+                                  is_within_k<S>(along * kStepBlocks));
     return fragment;
   }
 
