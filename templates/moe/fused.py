@@ -99,7 +99,7 @@ def mxfp4_moe(
         *(x, x_scale, w1, w1_scale, bias1, w2, w2_scale, bias2),
         *(topk_ids, topk_weights, expert_mask, num_local_tokens, out),
     )
-    keys = {"layout": layout, "scale_rule": scale_rule, "ties": ties, "a_dtype": a_dtype}
+    keys: dict[str, Any] = dict(layout=layout, scale_rule=scale_rule, ties=ties, a_dtype=a_dtype)
     rare = {"gate_mode": gate_mode, "hidden_pad": hidden_pad, "intermediate_pad": intermediate_pad}
     keys |= rare | {"w_dtype": "mxfp4"}
     return _layer(operands, keys, activation, swiglu_limit, out_dtype, batch_invariant)

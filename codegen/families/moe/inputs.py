@@ -21,7 +21,7 @@ _LIMIT = 1.25  # Low enough that clamping matters.
 
 def layer(package: ModuleType, spec: MoeSpec) -> Callable[..., torch.Tensor]:
     """The dispatcher that takes `make_inputs`."""
-    return getattr(package, spec.function)  # type: ignore[no-any-return]
+    return getattr(package, spec.function)
 
 
 def route(spec: MoeSpec, tokens: int, seed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
