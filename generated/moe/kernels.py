@@ -196,8 +196,9 @@ KERNELS.add("gfx950/moe_e33_k9_d7168_i2048_shuffled_mxfp4_even_away_silu.hip", d
     small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=448,
     down_workgroups=224), medium=Tier(sorts=1, gate_up_rows=48, gate_up_threads=512, down_rows=48,
     down_threads=448, down_workgroups=224), large=Tier(sorts=0, gate_up_rows=144,
-    gate_up_threads=512, down_rows=160, down_threads=384, down_workgroups=224), operand_bits=4,
-    window_tokens=1024, few_tokens=512, xcds=8, octets=4))
+    gate_up_threads=512, down_rows=160, down_threads=384, down_workgroups=224), huge=Tier(sorts=0,
+    gate_up_rows=144, gate_up_threads=512, down_rows=144, down_threads=512, down_workgroups=256,
+    grouped=1), operand_bits=4, window_tokens=1024, few_tokens=512, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu.hip", dict(experts=33,
     top_k=9, hidden=7168, intermediate=512, layout="shuffled", scale_rule="even", ties="away",
     activation="silu", bias=False, a_dtype="mxfp4"), Plan(gate_up_workgroups=256,

@@ -45,7 +45,7 @@ def _is_wide(spec: MoeSpec, tokens: int) -> bool:
     """
     is_tall = usual_run(spec, _WINDOW_TOKENS) > SHARED["most_short_rows"]
     row_bytes = spec.live("intermediate") * spec.operand_bits // 8
-    least = 2048 if is_tall else 384 if tokens > _WINDOW_TOKENS else 768
+    least = (2048 if is_tall else 768) // (2 if tokens > _WINDOW_TOKENS else 1)
     return row_bytes >= least and not spec.batch_invariant
 
 

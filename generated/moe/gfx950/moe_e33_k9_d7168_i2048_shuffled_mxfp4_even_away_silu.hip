@@ -9,7 +9,8 @@
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 33, .top_k = 9, .hidden = 7168, .intermediate = 2048,
     .layout = Layout::shuffled, .scale_rule = ScaleRule::even, .ties = Ties::away,
-    .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4};
+    .activation = Activation::silu, .bias = false, .a_dtype = Dtype::mxfp4,
+    .maps_choices = true};
 constexpr u32 kGateUpWorkgroups = 256, kPrepareFewLdsBytes = 8464;
 constexpr Tiling
     kSmallGateUp{.rows = 16, .waves = 8, .depth = 4, .producers = 2, .lds_bytes = 11600},
@@ -17,9 +18,12 @@ constexpr Tiling
     kMediumGateUp{.rows = 48, .waves = 8, .depth = 2, .producers = 4, .lds_bytes = 25232},
     kMediumDown{.rows = 48, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
     kLargeGateUp{.rows = 144, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 50176},
-    kLargeDown{.rows = 160, .waves = 6, .window_tokens = 1024, .lds_bytes = 148320};
+    kLargeDown{.rows = 160, .waves = 6, .window_tokens = 1024, .lds_bytes = 148320},
+    kHugeGateUp{.rows = 144, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 50176},
+    kHugeDown{.rows = 144, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 50176};
 }  // namespace ws::moe::WS_NAME
 #include "entries/prepare_few.hpp"
 #include "entries/small.hpp"
 #include "entries/medium.hpp"
 #include "entries/large.hpp"
+#include "entries/huge_grouped.hpp"
