@@ -116,7 +116,7 @@ def closest_rounds(kernel):
 def test_no_choice_of_registers_could_leave_an_mfma_short_of_wait_states(generate_package, spec):
     folder = Path(generate_package(spec_text(spec)).__path__[0])
     code = compile_kernel(folder / "moe" / "gfx950" / f"{spec.name}.hip")
-    for symbol in filter(lambda symbol: "prepare" not in symbol, code.symbols):
+    for symbol in filter(lambda symbol: "gate_up" in symbol or "down" in symbol, code.symbols):
         assert 6 <= closest_rounds(code.kernel(symbol)) < math.inf, symbol
 
 
