@@ -47,8 +47,8 @@ class WeightReader {
   static constexpr int kRunTiles = S::kColTiles / kRuns;
   static constexpr int kChunks = kStepChunks<S::kB>;
   static constexpr int kCount = S::kColTiles * S::kSteps;  // Of operands in a K tile.
-  static constexpr bool kQuads =
-      MatrixScales::kLayout == Layout::shuffled && S::kBlocks % 8 == 0 && kRunTiles % 2 == 0 && S::kSteps % 2 == 0;
+  static constexpr bool kQuads = MatrixScales::kLayout == Layout::shuffled && S::kBlocks % 8 == 0 &&
+                                 kRunTiles % 2 == 0 && S::kSteps % 2 == 0;
   // The neighbouring tiles whose scales come in one load.
   static constexpr int kSharing = kIsMx<S::kB> ? 1 + kQuads : smaller(kRunTiles & -kRunTiles, 8);
 
