@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Hardware:
-    """An MI355X. A GB/s is a byte per ns."""
+    """A GB/s is a byte per ns. The defaults stay as released; `MI355X` has the current fit."""
 
     clock_ghz: float = 2.4
     throttled_ghz: float = 1.6  # In dense GEMM.
     # The clock falls from one to the other between these fractions of the matrix cores' peak rate.
-    throttle_onset: float = 0.2
+    throttle_onset: float = 0.25
     throttle_end: float = 0.4
 
     launch_ns: float = 2400  # An empty kernel.
@@ -46,4 +46,4 @@ class Hardware:
     mall_tail_ns: float = 20  # The part of mall_ns that is the mean of an exponential delay.
 
 
-MI355X = Hardware()
+MI355X = Hardware(throttle_onset=0.2)
