@@ -13,6 +13,7 @@ from codegen.families.gemm.plan import plan
 from codegen.families.gemm.spec import GemmHints, GemmSpec, TilingHints
 from codegen.family import Unplannable
 from codegen.planning import fits
+from codegen.specs.loader import load_specs
 from codegen.targets import GFX950, SM_90
 
 FORMATS = [
@@ -91,3 +92,14 @@ def test_a_persistent_launch_takes_short_tiles_where_they_save_time(
     assert (prepare.starts_early, linear.starts_early) == (False, True)
     assert linear.args.a.numel() == 2 * 512 * (m + -m % 8)
     assert (linear.args.partition, linear.grid) == (rows, (workgroups, 1, 1))
+
+
+def test_hints_that_version_0_1_accepted_may_spill_a_little(tmp_path):
+    (tmp_path / "gemm.toml").write_text(
+        'targets = ["sm_90"]\nfamily = "gemm"\n[[kernel]]\n'
+        'n = 2112\nk = 7168\nlayout = "shuffled"\n'
+        "tuning.sm_90.m1024 = { rows = 128, cols = 192, waves = 12, slices = 1, steps = 2, "
+        "stages = 2, splits = 1, band = 8, fused = true }"
+    )
+    (kernel,) = load_specs(tmp_path).kernels
+    assert (128, 192, 12) in {(t.rows, t.cols, t.waves) for t in kernel.plan.tilings}

@@ -101,3 +101,9 @@ def test_on_sm_90_the_large_tiers_hints_hold_at_any_size_and_keep_their_window()
     assert {(down.waves, down.depth, down.window_tokens) for down in downs} == {(16, 4, 256)}
     down = plan(spec, MoeHints(huge_down_depth=3), SM_90).tiers[-1].down
     assert down.grouped and down.depth == 3
+
+
+def test_on_sm_90_huge_hints_that_do_not_fit_are_ignored_as_in_version_0_1():
+    spec = variant(experts=33, top_k=9, hidden=7168, intermediate=2048)
+    hints = MoeHints(huge_down_rows=112, huge_down_waves=16)
+    assert plan(spec, hints, SM_90).row == plan(spec, MoeHints(), SM_90).row

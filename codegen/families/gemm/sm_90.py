@@ -38,7 +38,10 @@ class Sm90Tiling(Sm90Resources):
         hints = in_order_if_invariant(spec, hints)
         if not hints.prepared:
             fused = spec.quantizes if hints.fused is None else hints.fused
-            yield from super().candidates(spec, target, span, replace(hints, fused=fused))
+            for tiling in super().candidates(spec, target, span, replace(hints, fused=fused)):
+                assert isinstance(tiling, Sm90Tiling)
+                tiling.may_spill = bool(hints.rows or hints.cols or hints.waves)
+                yield tiling
         # Up to 64 rows, only MXFP4's conversions are slow enough to be worth a second launch.
         pays = span.planned_m > _PREPARED_M or spec.a_format is MXFP4
         if (pays if hints.prepared is None else hints.prepared) and cls.allows_prepared(

@@ -1,5 +1,7 @@
 """What a tiling takes on sm_90. `_device/matmul/sm_90` has the terms."""
 
+from dataclasses import dataclass, field
+
 from ...arithmetic import ceil_div, round_up
 from ...planning import Footprint
 from .formats import MXFP4
@@ -8,9 +10,13 @@ from .tiling import STEP, TILE, Tiling
 HALF = TILE // 2
 TILE_BYTES = 1024  # Of the swizzled tiles that the tensor cores read, and their alignment.
 _WORKING_REGISTERS = 20
+_SPILT_REGISTERS = 8  # Hints may ask for a tiling that spills so many.
 
 
+@dataclass(unsafe_hash=True)
 class Sm90Resources(Tiling):
+    may_spill: bool = field(default=False, compare=False)
+
     @property
     def row_halves(self) -> int:
         return ceil_div(self.rows, HALF)
@@ -67,7 +73,8 @@ class Sm90Resources(Tiling):
         stage = self.row_stage_bytes + self.weight_stage_bytes
         ring = min(max(self.stages, 2), self.k_tiles) * stage
         stages = round_up(max(ring, self.exchange_bytes), TILE_BYTES) + TILE_BYTES  # And mbarriers
-        return Footprint(stages + self._split_k_bytes, self._registers())
+        registers = self._registers() - _SPILT_REGISTERS * self.may_spill
+        return Footprint(stages + self._split_k_bytes, registers)
 
     def _registers(self) -> int:
         """A count of a consumer's arrays. Only _WORKING_REGISTERS is fitted, to nvcc 13."""

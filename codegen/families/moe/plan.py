@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 from ...family import Objection, Unplannable
 from ...planning import first_fit
@@ -105,6 +106,9 @@ def _tiling(spec: MoeSpec, hints: MoeHints, target: Target, tier: str, projectio
     try:
         return first_fit(kind.candidates(spec, target, projection, tokens, given))
     except Unplannable as error:
+        if given and tier in kind.sharing_tiers[1:]:  # Version 0.1 accepted any hints for these.
+            unhinted: dict[str, Any] = {f"{tier}_{projection}_{key}": None for key in given}
+            return _tiling(spec, replace(hints, **unhinted), target, tier, projection)
         key, remedy = error.objections[0].key, error.objections[0].remedy
         culprit = key if key in given else next(iter(given), key)
         raise Unplannable(Objection(f"{tier}_{projection}_{culprit}", remedy)) from None
