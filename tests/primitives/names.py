@@ -10,7 +10,7 @@ HEADERS = Path(__file__).parents[2] / "templates" / "targets"
 
 # clang-format starts a line with whatever is declared directly in a namespace.
 _DECLARATIONS = [
-    r"^(?:constexpr )?(?:WS_DEVICE|constexpr) [^=(\n]*?(\w+)(?:\(| =)",
+    r"^(?:constexpr |WS_YIELDS )?(?:WS_DEVICE|constexpr) [^=(\n]*?(\w+)(?:\(| =)",
     r"^constexpr .*, (\w+) =",
     r"^(?:template <.*> )?(?:using|enum class|class|struct|namespace) (?:alignas\(.*?\) )?(\w+)",
     r"^#define (?!WS_NAMES|WS_SUMS|WS_TILE)(\w+)",  # Those only spell out wgmma's operands.

@@ -14,6 +14,10 @@
 
 namespace ws::indexer {
 
+// The target's matrix product, from `_device/indexer/<target>/scorer.hpp`.
+template <u32 kHeads>
+struct Scorer;
+
 template <class T>
 struct Rows {
   T* data;

@@ -85,7 +85,7 @@ WS_DEVICE void increment_or_reset(u32* counter, u32 last) {
   __builtin_amdgcn_atomic_inc32(counter, last, __ATOMIC_RELAXED, "agent");
 }
 
-WS_DEVICE void compare_and_swap(u32* counter, u32 old, u32 value) {
+WS_YIELDS WS_DEVICE void compare_and_swap(u32* counter, u32 old, u32 value) {
   __hip_atomic_compare_exchange_strong(counter, &old, value, __ATOMIC_RELAXED, __ATOMIC_RELAXED,
                                        __HIP_MEMORY_SCOPE_AGENT);
 }

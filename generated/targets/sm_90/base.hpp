@@ -59,13 +59,13 @@ WS_DEVICE const u8* held(const u8* global) {
 
 WS_DEVICE float smaller(float a, float b) { return fminf(a, b); }
 WS_DEVICE float larger(float a, float b) { return fmaxf(a, b); }
-WS_DEVICE float magnitude(float x) { return fabsf(x); }
+WS_YIELDS WS_DEVICE float magnitude(float x) { return fabsf(x); }
 WS_DEVICE u32 bit_width(u32 x) { return 32 - __clz(x); }
 WS_DEVICE int count_bits(u64 mask) { return __popcll(mask); }
 
 // The ceiling: the least whole number that is not below x.
 WS_DEVICE float round_up(float x) { return ceilf(x); }
-WS_DEVICE float square_root(float x) { return __fsqrt_rn(x); }
+WS_YIELDS WS_DEVICE float square_root(float x) { return __fsqrt_rn(x); }
 WS_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 
 WS_DEVICE f32x4 rounded_product(f32x4 a, float b) {
@@ -91,7 +91,7 @@ WS_DEVICE float fast_reciprocal(float x) {
   return x;
 }
 
-WS_DEVICE float fast_rsqrt(float x) {
+WS_YIELDS WS_DEVICE float fast_rsqrt(float x) {
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }

@@ -77,7 +77,7 @@ WS_DEVICE u32 pack_fp8_saturating(f32x4 quad) {
 }
 
 // For magnitudes that round to at most 448. Hopper has no conversion that does not saturate.
-WS_DEVICE u32 pack_fp8(f32x4 quad) { return pack_fp8_saturating(quad); }
+WS_YIELDS WS_DEVICE u32 pack_fp8(f32x4 quad) { return pack_fp8_saturating(quad); }
 
 // Exchanges bytes 1 and 2: a 2 x 2 transposition.
 WS_DEVICE u32 transpose_bytes(u32 quad) { return __byte_perm(quad, 0, 0x3120); }

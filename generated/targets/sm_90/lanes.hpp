@@ -69,8 +69,8 @@ WS_DEVICE int count_earlier_lanes(u64 mask) {
 
 WS_DEVICE u32 shuffle(u32 value, u32 lane) { return __shfl_sync(kAllLanes, value, lane); }
 WS_DEVICE int read_lane(int value, int lane) { return shuffle(value, lane); }
-WS_DEVICE u32 first_lane(bool condition) { return __ffs(u32(ws::ballot(condition))) - 1; }
-WS_DEVICE u32 wave_max(u32 value) { return __reduce_max_sync(kAllLanes, value); }
+WS_YIELDS WS_DEVICE u32 first_lane(bool condition) { return __ffs(u32(ws::ballot(condition))) - 1; }
+WS_YIELDS WS_DEVICE u32 wave_max(u32 value) { return __reduce_max_sync(kAllLanes, value); }
 
 WS_DEVICE const u8* shuffle(const u8* address, u32 lane) {
   return reinterpret_cast<const u8*>(__shfl_sync(kAllLanes, u64(address), lane));

@@ -2,6 +2,8 @@
 #pragma once
 
 #define WS_DEVICE __attribute__((device, always_inline)) inline
+// For a name that a user's kernel may already define: a template yields to their function.
+#define WS_YIELDS template <int = 0>
 #define WS_SHARED __attribute__((shared))
 #define WS_CONSTANT __attribute__((device)) constexpr
 #define WS_KERNEL(threads) \
@@ -34,6 +36,11 @@ constexpr bool kMiscompilesBuiltins = __clang_major__ < 22 && __clang_minor__ > 
 template <class To, class From>
 WS_DEVICE To bit_cast(From value) {
   return __builtin_bit_cast(To, value);
+}
+
+template <class To, class From, int kCount>
+WS_DEVICE To bit_cast_array(const From (&array)[kCount]) {
+  return __builtin_bit_cast(To, array);
 }
 
 WS_DEVICE u32x4 join(u32x2 low, u32x2 high) {
@@ -103,7 +110,7 @@ WS_DEVICE void wait_states() {
 
 WS_DEVICE float smaller(float a, float b) { return __builtin_fminf(a, b); }
 WS_DEVICE float larger(float a, float b) { return __builtin_fmaxf(a, b); }
-WS_DEVICE float magnitude(float x) { return __builtin_fabsf(x); }
+WS_YIELDS WS_DEVICE float magnitude(float x) { return __builtin_fabsf(x); }
 
 WS_DEVICE u32 bit_width(u32 x) { return x ? 32 - __builtin_clz(x) : 0; }
 WS_DEVICE int count_bits(u64 mask) { return __builtin_popcountll(mask); }
@@ -112,7 +119,7 @@ WS_DEVICE int count_bits(u64 mask) { return __builtin_popcountll(mask); }
 WS_DEVICE float round_up(float x) { return __builtin_ceilf(x); }
 
 // Correctly rounded.
-WS_DEVICE float square_root(float x) { return __builtin_sqrtf(x); }
+WS_YIELDS WS_DEVICE float square_root(float x) { return __builtin_sqrtf(x); }
 
 // a b + c, rounded once.
 WS_DEVICE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -128,7 +135,7 @@ WS_DEVICE T rounded_product(T a, float b) {
 WS_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 WS_DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 WS_DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
-WS_DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
+WS_YIELDS WS_DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 
 // Element by element. Multiplications and additions of these vectors use packed FP32 instructions.
 WS_DEVICE f32x8 larger(f32x8 a, f32x8 b) { return __builtin_elementwise_max(a, b); }

@@ -24,11 +24,11 @@ WS_DEVICE u32 pack_bf16(f32x2 pair) {
 
 WS_DEVICE u32x2 pack_bf16(f32x4 quad) { return {pack_bf16(quad.xy), pack_bf16(quad.zw)}; }
 
-WS_DEVICE f32x2 unpack_half(u32 pair) {
+WS_YIELDS WS_DEVICE f32x2 unpack_half(u32 pair) {
   return __builtin_convertvector(bit_cast<Vector<_Float16, 2>>(pair), f32x2);
 }
 
-WS_DEVICE u32x2 pack_half(f32x4 quad) {
+WS_YIELDS WS_DEVICE u32x2 pack_half(f32x4 quad) {
   return bit_cast<u32x2>(__builtin_convertvector(quad, Vector<_Float16, 4>));
 }
 

@@ -115,10 +115,10 @@ WS_DEVICE u32 shuffle(u32 value, u32 lane) { return __builtin_amdgcn_ds_bpermute
 WS_DEVICE int read_lane(int value, int lane) { return __builtin_amdgcn_readlane(value, lane); }
 
 // The lowest lane in which `condition` holds. There must be one.
-WS_DEVICE u32 first_lane(bool condition) { return __builtin_ctzll(ballot(condition)); }
+WS_YIELDS WS_DEVICE u32 first_lane(bool condition) { return __builtin_ctzll(ballot(condition)); }
 
 // Quicker than `reduce_neighbours`, and the result is known to be uniform.
-WS_DEVICE u32 wave_max(u32 value) {
+WS_YIELDS WS_DEVICE u32 wave_max(u32 value) {
   value = reduce_neighbours<16>(value, Max());
   value = larger(value, dpp::move<dpp::kBroadcast15, 0xA>(value));
   value = larger(value, dpp::move<dpp::kBroadcast31, 0xC>(value));

@@ -25,7 +25,7 @@ struct Encoder<kFormat, Mxfp4Quantizer> {
     }
     const auto [codes, scale] = Quantizer::template in_neighbours<kLanes>(values);
     using Codes = Vector<u32, 2 * kChunks>;
-    return quant::Quantized<Codes>{__builtin_bit_cast(Codes, codes),
+    return quant::Quantized<Codes>{bit_cast_array<Codes>(codes),
                                    kFloatScale ? bit_cast<u32>(scale.value) : scale.e8m0};
   }
 };

@@ -24,7 +24,7 @@ struct Fragments {
     u32x4 chunks[kChunks];
 #pragma unroll
     for (int n = 0; n < kChunks; ++n) chunks[n] = chunk_at(4 * n);
-    codes[tile][step] = __builtin_bit_cast(Vector<u32, 4 * kChunks>, chunks);
+    codes[tile][step] = bit_cast_array<Vector<u32, 4 * kChunks>>(chunks);
   }
 };
 
