@@ -89,6 +89,7 @@ class Family:
     records: Sequence[type] = field(default=(), kw_only=True)
     # What `objections` and `plan` refuse of the specs that a call can ask for.
     joint_limits: Callable[[], Iterable[Limit]] = field(default=tuple, kw_only=True)
+    shadows: bool = field(default=False, kw_only=True)  # A user's, with a built-in one's name.
 
     def limits(self) -> list[Limit]:
         """A spec without hints generates if it keeps all of these."""

@@ -28,7 +28,10 @@ _TAKEN = {
 
 def load_families(root: Path, built_in: Mapping[str, Family]) -> dict[str, Family]:
     """`built_in` and the families in `root`. Raises SpecError with every problem in them."""
-    users = _load_all(_family_folders(root))
+    users = {
+        name: dataclasses.replace(family, shadows=name in built_in)
+        for name, family in _load_all(_family_folders(root)).items()
+    }
     kept = {
         name: (
             dataclasses.replace(family, exports=[one for one in family.exports if one not in users])

@@ -89,6 +89,9 @@ class _Renderer:
                 path = PurePosixPath("_runtime", source.name)
                 yield self._copy(source, path, f"codegen/runtime/{source.name}")
         yield from self._python("_aiter")
+        shadowed = [family.name for family in families if family.shadows]
+        path = PurePosixPath("_aiter", "built_in.py")
+        yield self._render("_aiter/built_in.py.j2", path, shadowed=shadowed)
         yield from self._python("_device")
         for target in self.targets:
             # Users' kernels may include these two.

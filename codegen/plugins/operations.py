@@ -42,7 +42,8 @@ def _run_linear(package: ModuleType, call: Arguments) -> torch.Tensor:
 
 
 def _run_fp8_linear(package: ModuleType, call: Arguments) -> torch.Tensor:
-    return _member(package, "fp8_gemm")(
+    """From the subpackage, as a user's family may have the name in the package."""
+    return _member(package.gemm, "fp8_gemm")(
         call["x"], call["weight"], call["scale"], **_gemm_options(call)
     )
 
@@ -50,7 +51,7 @@ def _run_fp8_linear(package: ModuleType, call: Arguments) -> torch.Tensor:
 def _run_bf16_linear(package: ModuleType, call: Arguments) -> torch.Tensor:
     x, options = call["x"], _gemm_options({**call, "shuffled": False})
     rows = x.reshape(-1, x.shape[-1])
-    y = _member(package, "bf16_gemm")(rows, call["weight"], bias=call["bias"], **options)
+    y = _member(package.gemm, "bf16_gemm")(rows, call["weight"], bias=call["bias"], **options)
     return y.view(*x.shape[:-1], y.shape[1])
 
 

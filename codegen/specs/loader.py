@@ -15,6 +15,8 @@ from .parser import Entry, Parser
 from .records import Records, read_records, records_path
 
 MAX_KERNELS = 1024
+# How a spec begins that is meant for a built-in family, and not for a user's of the same name.
+_BUILT_IN_MARKS = (b"# For the built-in family.", b"# Written by `specs`")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ def load_specs(folder: Path, families: Mapping[str, Family] | None = None) -> Ca
     groups: dict[tuple[str, str, str], list[Entry]] = defaultdict(list)
     records: dict[str, Records] = {}
     for path in find_spec_files(folder):
+        if _is_shadowed(path, families):
+            continue
         try:
             records[str(path)] = read_records(path)
         except Invalid as invalid:
@@ -57,6 +61,15 @@ def load_specs(folder: Path, families: Mapping[str, Family] | None = None) -> Ca
         raise SpecError(problems)
     kernels = [_tuned(kernel, entries, records, warnings) for kernel, entries in merged if kernel]
     return Catalog(folder, families, tuple(kernels), tuple(warnings))
+
+
+def _is_shadowed(path: Path, families: Mapping[str, Family]) -> bool:
+    shadowed = [name for name, family in families.items() if family.shadows]
+    try:
+        is_named = bool(shadowed) and read_toml(path).get("family") in shadowed
+    except Invalid:  # The parse reports it.
+        return False
+    return is_named and path.read_bytes().startswith(_BUILT_IN_MARKS)
 
 
 def _merge(entries: Sequence[Entry], folder: Path, problems: list[Problem]) -> Kernel | None:

@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from ..mla_absorb_cache import mla_absorb_cache
-from ..mla_rope_cache import mla_rope_cache
-from ..mla_write_cache import mla_write_cache
+from .built_in import mla_absorb_cache, mla_rope_cache, mla_write_cache
 from .options import require, require_absent
 
 Tensor = torch.Tensor

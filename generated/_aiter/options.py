@@ -3,6 +3,8 @@
 """aiter's enums, and the refusal of options that we lack."""
 
 import enum
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from .._runtime.checks import UnsupportedError
 
@@ -39,3 +41,15 @@ def require_absent(**options: object) -> None:
     for name, value in options.items():
         if value is not None:
             raise UnsupportedError(f"{name} is given, but only None is supported")
+
+
+def refusing(family: str) -> Callable[..., Any]:
+    """What stands for the function of a shadowed family."""
+
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise UnsupportedError(
+            f"this needs the built-in {family}, which a family in --templates shadows; "
+            "rename that one and generate again"
+        )
+
+    return refuse

@@ -5,7 +5,7 @@
 import torch
 
 from .._runtime.checks import check_dtype, check_shape
-from ..moe_route import moe_route
+from .built_in import moe_route
 from .options import require
 
 

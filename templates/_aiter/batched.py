@@ -2,7 +2,7 @@
 
 import torch
 
-from ..batched_gemm import batched_gemm
+from .built_in import batched_gemm
 from .options import require, require_absent
 
 Tensor = torch.Tensor

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..rms_norm import rms_norm as _rms_norm
+from .built_in import rms_norm as _rms_norm
 from .options import QuantType, plain, require, require_absent
 
 Tensor = torch.Tensor

@@ -3,10 +3,7 @@
 import torch
 
 from .._runtime.checks import check_dtype, check_shape
-from ..indexer_logits import indexer_logits
-from ..indexer_prepare import indexer_prepare
-from ..indexer_topk import indexer_topk
-from ..indexer_write import indexer_write
+from .built_in import indexer_logits, indexer_prepare, indexer_topk, indexer_write
 from .options import require
 
 _CHANNELS = 128
