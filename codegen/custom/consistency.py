@@ -19,6 +19,9 @@ def faults(manifest: Manifest) -> Iterator[Fault]:
     for name, parameter in manifest.parameters.items():
         if parameter.given_by is not None and (remedy := _giver_fault(manifest, name)):
             yield f"parameters.{name}.given_by", parameter.given_by, remedy
+    for name, size in manifest.sizes.items():
+        if size.required and (remedy := _required_fault(manifest, name)):
+            yield f"sizes.{name}.required", size.required, remedy
     for name in sorted({*manifest.launch.urgent} - {*manifest.arguments}):
         yield "launch.urgent", name, f"use the kernel's arguments: {', '.join(manifest.arguments)}"
 
@@ -85,6 +88,19 @@ def _giver_fault(manifest: Manifest, name: str) -> str | None:
         return "add the `default` that holds without that input; for a flag it is false"
     if name not in manifest.inferred:
         return f"make {name} that input's dtype, or put it alone in its shape"
+    return None
+
+
+def _required_fault(manifest: Manifest, name: str) -> str | None:
+    required = manifest.sizes[name].required
+    if name not in manifest.keywords:
+        return "an input shows this size, so no call states it; remove this"
+    if required is True:
+        return None
+    if name in manifest.output_variables:
+        return "every call's results depend on this size; use true"
+    if required not in manifest.inputs.keys() - manifest.required:
+        return "use true, or name an input that may be None"
     return None
 
 

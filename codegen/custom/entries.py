@@ -114,6 +114,7 @@ class Variable:
     doc: str = ""
     label: str | None = None  # What stands for a parameter in a kernel's name.
     given_by: str | None = None  # The optional input that a parameter is read from.
+    required: bool | str = False  # Whether a call must state a size: always, or with this input.
 
     @property
     def options(self) -> tuple[object, ...]:

@@ -135,7 +135,9 @@ class ManifestParser(TableReader):
         return self._variable(key, table, label=_Label(), given_by=Text())
 
     def _size(self, key: str, table: Any) -> Variable | None:
-        size = self._variable(key, table, needs_default=True, least=0)
+        names_input = isinstance(table, dict) and isinstance(table.get("required"), str)
+        required = Text() if names_input else Flag()
+        size = self._variable(key, table, needs_default=True, least=0, required=required)
         if size and size.type_name != "int":
             self._note(key, table, "a size is a whole number; move this to [parameters]")
         return size

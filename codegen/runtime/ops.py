@@ -21,6 +21,7 @@ _SCHEMA_TYPES = {
     torch.Tensor: "Tensor",
     torch.Tensor | None: "Tensor?",
     int: "SymInt",
+    int | None: "SymInt?",
     float: "float",
     bool: "bool",
     str: "str",

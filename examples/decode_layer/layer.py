@@ -120,7 +120,9 @@ class Layer:
                 *(index_q.unsqueeze(1), self.index_cache, head_weights, lengths, table),
                 width=table.shape[1] * PAGE_SIZE,
             )
-            table, lengths = k.indexer_topk(logits, lengths, table, k=m.index_topk)
+            table, lengths = k.indexer_topk(
+                logits, lengths, table, k=m.index_topk, page_size=PAGE_SIZE
+            )
             kv = kv.flatten(0, 1)
         latents = k.mla_decode(
             *(queries[0], kv, None, None, table),

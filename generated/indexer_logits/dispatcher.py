@@ -56,7 +56,7 @@ def indexer_logits(
     *,
     page_size: int = 64,
     layout: str = 'shuffled',
-    width: int = 701,
+    width: int,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Scores cached tokens for sparse attention: a logit is the key's scale times the sum over
@@ -70,7 +70,7 @@ def indexer_logits(
         weights: fp32 [requests * queries, heads], strided, 4-byte aligned.
         lengths: int32 [requests], contiguous, 4-byte aligned.
         page_table: int32 [requests, table_width], strided, 4-byte aligned.
-        width: Of the result. It costs no time.
+        width: Of the result. Later keys are not scored; spare columns cost no time.
 
     Returns, in new tensors or in those given under these names:
         out: fp32 [requests * queries, width], strided, 4-byte aligned.

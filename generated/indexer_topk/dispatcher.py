@@ -48,7 +48,7 @@ def indexer_topk(
     *,
     k: int = 2048,
     queries: int = 1,
-    page_size: int = 64,
+    page_size: int | None = None,
     out: torch.Tensor | None = None,
     counts: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -62,6 +62,7 @@ def indexer_topk(
         lengths: int32 [rows // queries], contiguous, 4-byte aligned.
         page_table: int32 [rows // queries, table_width], strided, 4-byte aligned, or None.
         queries: The rows of each request.
+        page_size: The slots of a page. A page table needs it.
 
     Returns, in new tensors or in those given under these names:
         out: int32 [rows, k], strided, 4-byte aligned.
@@ -69,6 +70,10 @@ def indexer_topk(
     """
     checks.check_range("k", k, 1, 4096, 1)
     checks.check_range("queries", queries, 1, 65535, 1)
+    if page_size is None:
+        if page_table is not None:
+            raise TypeError("page_size must be given with page_table")
+        page_size = 64
     checks.check_range("page_size", page_size, 1, 2147483647, 1)
     rows = _OPERANDS["logits"].size(logits, 0)
     checks.check_range("rows", rows, 0, 2147483647, 1)

@@ -13,6 +13,7 @@ import torch
 from codegen.cli import main
 from codegen.custom import loader
 from codegen.custom.alignment import alignments
+from codegen.errors import SpecError
 from codegen.family import discover_families
 from codegen.harness.accuracy import relative_l2
 from codegen.harness.package import import_package
@@ -309,3 +310,16 @@ def test_a_users_family_shadows_a_new_function_of_a_built_in(project, folder, mo
     package = import_package(project.out)
     assert "cos_sin" in inspect.signature(package.rope_cache).parameters
     assert package.__all__.count("rope_cache") == 1
+
+
+@pytest.mark.parametrize(
+    ("size", "message"),
+    [
+        ('extra = { default = 1, required = "nothing" }', "name an input that may be None"),
+        ("extra = { default = 1, required = 1 }", "sizes.extra.required"),
+    ],
+)
+def test_a_size_is_required_always_or_with_an_input(folder, size, message):
+    edit(folder / "family.toml", "[sizes]\n", f"[sizes]\n{size}\n")
+    with pytest.raises(SpecError, match=message):
+        loader.load_families(folder, {})

@@ -186,3 +186,10 @@ def test_aiters_logits_on_one_layer_of_a_shared_allocation():
 def test_refusals(changes, message):
     with pytest.raises(ValueError, match=message):
         call("indexer_logits", logits_call([5], 2, 32, width=8) | changes)
+
+
+def test_the_width_has_no_default():
+    arguments = logits_call([800], 1, 32, width=800)
+    del arguments["width"]
+    with pytest.raises(TypeError, match="width"):
+        call("indexer_logits", arguments)

@@ -94,7 +94,9 @@ def test_drafts_on_strided_views_give_slots(length, queries, page_size):
 
 def test_a_position_without_a_page_gives_no_slot():
     table = int32(5, -1, 2**30, 3)[None]
-    out = assert_selects(logits=torch.randn(1, 300), lengths=int32(300), page_table=table)
+    out = assert_selects(
+        logits=torch.randn(1, 300), lengths=int32(300), page_table=table, page_size=64
+    )
     assert out[0, :300].tolist() == [*range(320, 384), *[-1] * 128, *range(192, 256), *[-1] * 44]
 
 
@@ -134,3 +136,9 @@ def test_aiters_name():
 def test_rows_must_divide_among_requests():
     with pytest.raises(ValueError, match="same number of rows"):
         call("indexer_topk", {"logits": torch.zeros(3, 8), "lengths": int32(8), "queries": 2})
+
+
+def test_a_page_table_needs_its_page_size():
+    arguments = {"logits": torch.zeros(1, 8), "lengths": int32(8), "page_table": int32(3)[None]}
+    with pytest.raises(TypeError, match="page_size must be given with page_table"):
+        call("indexer_topk", arguments)

@@ -31,7 +31,7 @@ def step(preparing, lengths, table, gates, weights):
         preparing["k"], pages, preparing["slots"] + 1, 128, "ue8m0", True
     )
     logits = generated.indexer_logits(q[:, None], cache, head_weights, lengths, table, width=WIDTH)
-    slots, counts = generated.indexer_topk(logits, lengths, table)
+    slots, counts = generated.indexer_topk(logits, lengths, table, page_size=64)
     ids = torch.zeros_like(weights, dtype=torch.int32)
     aiter.biased_grouped_topk(gates, gates[0], weights[:, :8], ids[:, :8], 8, 4, True)
     return slots, counts, ids, weights, cache
@@ -58,3 +58,11 @@ def test_inductor_and_graph_replays():
         arguments["lengths"][0] = length
         graph.replay()
         assert_same_bits(results, step(**on(device, inputs(length))))
+
+
+def test_positions_need_no_page_size_in_a_graph():
+    logits, lengths = torch.randn(1, 8), torch.tensor([5], dtype=torch.int32)
+    compiled = torch.compile(generated.indexer_topk, backend="aot_eager", fullgraph=True)
+    with simulate(generated, checks=()):
+        positions, _ = compiled(logits, lengths)
+    assert positions[0, :6].tolist() == [0, 1, 2, 3, 4, -1]
