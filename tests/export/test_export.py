@@ -112,6 +112,7 @@ def test_tiers_that_no_shape_launches_are_left_out():
 
 
 def test_comments_stay_only_while_they_fit(monkeypatch):
+    monkeypatch.setattr(submission, "MOST_BYTES", 1 << 20)
     whole = export("amd-mxfp4-mm")
     monkeypatch.setattr(submission, "MOST_BYTES", len(whole.text.encode()) - 1)
     bare = export("amd-mxfp4-mm")

@@ -61,9 +61,19 @@ def test_a_copy_under_another_name_imports_alone_and_builds_nothing(tmp_path):
 
 def test_a_new_shape_adds_under_40_lines(project):
     before = project.generate()
-    project.write(project.SPEC.replace("16\n", "[16, 32]\n", 1))
+    project.write(project.SPEC.replace("16\n", "[8, 16]\n", 1))
     lines = changed_lines(before, project.generate())
     assert 0 < len(lines) < 40 and all(line[0] == "+" for line in lines)
+
+
+def test_the_first_shape_on_another_main_loop_also_brings_its_folded_headers(project):
+    before = project.generate()
+    project.write(project.SPEC.replace("16\n", "[16, 32]\n", 1))
+    after = project.generate()
+    headers = {name for name in after.keys() - before.keys() if name.endswith(".hpp")}
+    assert all(f"/{name} linguist".encode() in after[".gitattributes"] for name in headers)
+    rest = {name: text for name, text in after.items() if name not in headers}
+    assert headers and 0 < len(changed_lines(before, rest)) < 40 + len(headers)
 
 
 def test_a_retune_changes_only_numbers(project):
@@ -80,11 +90,11 @@ def test_check_reports_stale_missing_and_orphaned_files_and_writes_nothing(proje
     assert project.run("--check").status == 1 and not project.out.exists()
     project.generate()
     assert project.run("--check").status == 0
-    project.write(project.SPEC.replace("16\n", "32\n", 1))
+    project.write(project.SPEC.replace("16\n", "8\n", 1))
     before = project.files()
     result = project.run("--check")
-    assert result.status == 1 and "+constexpr Problem kProblem{.heads = 32," in result.out
-    assert re.search(r"orphaned: .*h16.*\nmissing: .*h32.*\nstale: .*kernels.py", result.err)
+    assert result.status == 1 and "+constexpr Problem kProblem{.heads = 8," in result.out
+    assert re.search(r"orphaned: .*h16.*\nmissing: .*h8.*\nstale: .*kernels.py", result.err)
     assert project.files() == before
 
 
