@@ -190,6 +190,7 @@ def published():
     return lambda name: json.loads((folder / f"{name}.json").read_text())
 
 
+@pytest.mark.slow
 def test_published_configurations_generate(specs, published, tmp_path):
     for name, (families, experts) in PUBLISHED.items():
         quantised = published(name) | {"quantization_config": QUARK}

@@ -77,6 +77,7 @@ def test_a_submission_solves_its_task(name, tmp_path):
     assert made.kernels in source.read_text(), "hipify changed the kernels"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TASKS)
 def test_a_submission_keeps_the_services_rules(name):
     text = export(name).text
@@ -174,6 +175,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     assert "try amd-mixed-mla, amd-mxfp4-mm, amd-moe-mxfp4" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("field", "mistake", "status", "message"),
     [

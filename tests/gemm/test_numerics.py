@@ -52,6 +52,7 @@ FORCED_BY_TARGET = {"gfx950": FORCED, "sm_90": FORCED_SM_90}
 DEEP = GemmSpec(n=272, k=1792, layout="shuffled")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", RAGGED, ids=name)
 def test_both_ends_of_every_range(generate_package, spec):
     package = generate_package(spec_text(*RAGGED))
@@ -80,6 +81,7 @@ def test_any_spec(generate_package, data):
         assert_accurate(generate_package(spec_text(spec)), make_case(spec, m))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("m", [3, 13, 31, 50, 130, 260, 1030])
 def test_hinted_tilings_in_any_order_of_workgroups(generate_package, machine, m):
     package = generate_package(spec_text(DEEP, **FORCED_BY_TARGET[machine.target]))
@@ -98,6 +100,7 @@ ELASTIC = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("n", "k", "a_dtype", "ms"),
     [

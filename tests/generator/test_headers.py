@@ -27,6 +27,7 @@ def includes(path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("header", HEADERS, ids=str)
 def test_a_header_compiles_alone_on_its_targets_primitives(header, tmp_path):
     target = "sm_90" if "sm_90" in header.parts else "gfx950"

@@ -114,6 +114,7 @@ def test_the_op_declares_what_it_writes(package):
         torch.library.opcheck(op, [one.clone() if torch.is_tensor(one) else one for one in args])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_compiled_function_sees_the_writes(package, backend):
     def layer(rows, cache, others):

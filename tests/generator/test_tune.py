@@ -54,6 +54,7 @@ def plan(project):
     return kernel.plan
 
 
+@pytest.mark.slow
 @without_gpu
 def test_it_records_the_winner_regenerates_and_resumes(slow_project, monkeypatch):
     project = slow_project
@@ -80,11 +81,11 @@ def test_it_records_the_winner_regenerates_and_resumes(slow_project, monkeypatch
 def test_a_faster_but_wrong_candidate_is_rejected(slow_project, monkeypatch):
     project = slow_project
     templates = shutil.copytree(render.TEMPLATES, project.root / "templates")
-    schedule = templates / "_device" / "attention" / "schedule.hpp"
+    batch = templates / "_device" / "attention" / "batch.hpp"
     honest = "ceil_div(length, S::kTileTokens)"
     skipping = "ceil_div(S::kLeastTiles == 31 ? length / 2 : length, S::kTileTokens)"
-    assert honest in schedule.read_text()
-    schedule.write_text(schedule.read_text().replace(honest, skipping))
+    assert honest in batch.read_text()
+    batch.write_text(batch.read_text().replace(honest, skipping))
     monkeypatch.setattr(render, "TEMPLATES", templates)
     project.generate()
     search_only(monkeypatch, least_tiles=[31])

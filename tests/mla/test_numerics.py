@@ -33,6 +33,7 @@ def test_ragged_lengths(spec, paged):
     assert_accurate(generated, make_inputs(spec, lengths, paged=paged))
 
 
+@pytest.mark.slow
 @each_format
 @each_layout
 def test_long_shares_turn_the_ring(generate_package, spec, paged):
@@ -40,6 +41,7 @@ def test_long_shares_turn_the_ring(generate_package, spec, paged):
     assert_accurate(package, make_inputs(spec, [1500, 70, 0, 129, 900], paged=paged))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kv_dtype, waves", [("fp8_e4m3", 12), ("mxfp4", 8), ("mxfp4", 4)])
 def test_other_numbers_of_waves(generate_package, kv_dtype, waves):
     spec = variant(q_dtype="fp8_e4m3", kv_dtype=kv_dtype)
@@ -98,6 +100,7 @@ def test_mxfp4_scales_near_the_ends_of_their_range(shift):
     assert_accurate(generated, inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", UNUSUAL, ids=name)
 @settings(max_examples=6)
 @given(data=st.data())

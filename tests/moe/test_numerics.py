@@ -89,6 +89,7 @@ def random_spec(seed):
 RANDOM_SPECS = [random_spec(seed) for seed in range(4)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", RANDOM_SPECS, ids=name)
 def test_random_shapes_in_every_tier(generate_package, machine, spec):
     package = generate_package(spec_text(*RANDOM_SPECS))

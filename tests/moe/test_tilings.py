@@ -45,6 +45,7 @@ def form(tiling):
     return "sorting" if tiling.sorted_tokens else "staged" if tiling.producers else "direct"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("spec", "tokens", "expected"), CASES, ids=name)
 def test_every_form(generate_package, spec, tokens, expected):
     tier = [t for t in plan(spec, MoeHints(), GFX950).tiers if t.least_tokens <= tokens][-1]

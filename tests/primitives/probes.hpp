@@ -35,6 +35,12 @@ struct Thread {
 static_assert(sizeof(u8) == 1 && sizeof(u16) == 2 && sizeof(bf16) == 2 && sizeof(u32) == 4);
 static_assert(sizeof(u64) == 8 && sizeof(i64) == 8 && i64(-1) < 0 && u64(-1) > 0);
 static_assert(sizeof(u32x8) == 32 && sizeof(Vector<u16, 4>) == 8);
+namespace ws {
+WS_YIELDS WS_DEVICE u32 defined_twice(u32 value) { return value; }
+}  // namespace ws
+WS_DEVICE u32 defined_twice(u32 value) { return value ^ 1; }
+PROBE(yielding, defined_twice(a))
+
 WS_CONSTANT u32 kSquares[] = {0, 1, 4, 9};
 WS_KERNEL(64) WS_PLAIN_SUMS older_spelling() {}
 

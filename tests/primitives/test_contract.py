@@ -87,6 +87,7 @@ def test_the_probes_compile_for_sm_90(tmp_path):
 
 
 EXACT_INTEGERS = {
+    "yielding": lambda: [A ^ 1],
     "constant": lambda: [(A % 4) ** 2],
     "vector_bits": lambda: [A & C | 1, B & D | 1],
     "halves": lambda: [C, D, A, B],

@@ -35,6 +35,7 @@ def test_importing_builds_nothing_and_leaves_the_gpu_alone(tmp_path):
     assert not (tmp_path / "cache").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", one_source_per_algorithm(), ids=lambda source: source.stem)
 def test_kernels_compile_beside_the_headers_that_hipcc_brings(source):
     headers = "-include", "__clang_hip_runtime_wrapper.h", "-include", "hip/hip_runtime.h"
