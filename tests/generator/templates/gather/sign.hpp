@@ -1,1 +1,1 @@
-constexpr float kSigns[] = {1, -1};
+WS_CONSTANT float kSigns[] = {1, -1};
