@@ -88,6 +88,7 @@ class ElasticLoop {
     }
     wait_for_mfma();
     wait_states<Product<S::kA>::kPasses - 4>();
+    keep_order();  // Or later VALU work moves up, and overwrites a C operand that is being read.
     pin_row_tiles<S>(acc, 0, S::kRowTiles);
   }
 
