@@ -9,7 +9,7 @@ from ...family import Objection
 from ...planning import Footprint
 from ...targets import Target
 from .spec import FP8, MoeSpec
-from .tiling import PANEL_COLUMNS, SHARED, TIERS, Tiling, usual_run
+from .tiling import MOST_BITSET_EXPERTS, PANEL_COLUMNS, SHARED, TIERS, Tiling, usual_run
 
 _FORMAT_HEADERS = {"mxfp8": ["mxfp8.hpp"], FP8: ["fp8.hpp"]}
 _MOST_ROWS, _MOST_WINDOWED_ROWS = 144, 160
@@ -23,7 +23,6 @@ _MOST_HELD = 208  # Registers of loads in flight. Past this clang spills, whatev
 # Up to these, loading x as bf16 and sorting in every workgroup cost less than a launch.
 _MOST_SORTED_TOKENS = TIERS["medium"][-1]
 _MOST_SORTED_ROWS = 48
-_MOST_BITSET_EXPERTS = 512
 _ALWAYS_SORTED_TOKENS = TIERS["small"][-1]  # Here that is worth giving up the direct form for.
 
 
@@ -154,7 +153,7 @@ class Gfx950Tiling(Tiling):
 
     @property
     def few_tokens(self) -> int:
-        return SHARED["few_tokens"] * (self.spec.experts <= _MOST_BITSET_EXPERTS)
+        return SHARED["few_tokens"] * (self.spec.experts <= MOST_BITSET_EXPERTS)
 
     @property
     def sorted_tokens(self) -> int:
@@ -164,7 +163,7 @@ class Gfx950Tiling(Tiling):
             and (self.tokens <= _ALWAYS_SORTED_TOKENS or self._is_staged)
             and self.tokens <= _MOST_SORTED_TOKENS
             and self.rows <= _MOST_SORTED_ROWS
-            and self.spec.experts <= _MOST_BITSET_EXPERTS
+            and self.spec.experts <= MOST_BITSET_EXPERTS
             and self.waves > self.target.simds
         )
 
@@ -185,11 +184,6 @@ class Gfx950Tiling(Tiling):
         if self.grouped and (held := self.depth * self._stage_registers) > _MOST_HELD:
             cause = f"the K tiles in flight would take {held} registers of {_MOST_HELD}"
             yield Objection("depth", f"{cause}; use fewer rows or less depth")
-
-    def bitset_lds_bytes(self, tokens: int) -> int:
-        """An odd number of words for each expert's bitset, a rank for each id, and a flag."""
-        sets = round_up(self.spec.experts, self.target.wave_lanes) * (ceil_div(tokens, 32) | 1)
-        return 4 * sets + 2 * SHARED["most_experts"] + 16
 
     def _lds_bytes(self) -> int:
         if self.windowed:

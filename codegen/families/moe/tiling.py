@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from ...arithmetic import ceil_div, round_up
 from ...family import Objection
 from ...interface import interface
 from ...planning import Footprint
@@ -16,6 +17,7 @@ from .spec import MoeSpec
 SHARED = interface("moe")  # The constants that the kernels have too.
 PANEL_COLUMNS = SHARED["panel_columns"]
 TIERS = table.Plan.tiers()
+MOST_BITSET_EXPERTS = 512  # A wave holds all their runs in its registers.
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,11 @@ class Tiling(ABC):
     def row_elems(self) -> int:
         """K with its padding."""
         return self.spec.hidden if self.projection == "gate_up" else self.spec.intermediate
+
+    def bitset_lds_bytes(self, tokens: int) -> int:
+        """An odd number of words for each expert's bitset, a rank for each id, and a flag."""
+        sets = round_up(self.spec.experts, self.target.wave_lanes) * (ceil_div(tokens, 32) | 1)
+        return 4 * sets + 2 * SHARED["most_experts"] + 16
 
     def objections(self) -> Iterator[Objection]:
         """Their keys lack the tier and the projection."""

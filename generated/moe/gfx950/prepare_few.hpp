@@ -4,9 +4,9 @@
 // write the tile lists, the next ones the routes, and the rest quantise x.
 #pragma once
 
+#include "../bitset_sort.hpp"
 #include "../prepare.hpp"
 #include "activations.hpp"
-#include "bitset_sort.hpp"
 
 namespace ws::moe {
 

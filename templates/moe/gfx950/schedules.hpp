@@ -2,8 +2,8 @@
 // rows.
 #pragma once
 
+#include "../bitset_sort.hpp"
 #include "../problem.hpp"
-#include "bitset_sort.hpp"
 #include "tiling.hpp"
 
 namespace ws::moe {
