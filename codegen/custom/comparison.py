@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from ..harness.accuracy import Measurement, relative_l2
-from .alignment import WIDEST_ACCESS
 from .entries import Input, Operand, Output
+from .reading import WIDEST_ACCESS
 
 _POISON = 0xFF  # NaN in every float format, and -1 as an index.
 _LEAST_ROUNDING = 1e-6  # What a few float32 operations lose.

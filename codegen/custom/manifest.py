@@ -83,7 +83,7 @@ class Manifest:
         last_first = reversed([*self.inputs])
         return list(itertools.takewhile(lambda name: name not in self.required, last_first))
 
-    @property
+    @functools.cached_property
     def strides(self) -> dict[str, tuple[str, int]]:
         """The tensor and axis of each stride that the kernel gets, by its name there."""
         return {
@@ -92,13 +92,25 @@ class Manifest:
             for axis in range(len(tensor.shape) - 1 if tensor.strided else 0)
         }
 
-    @property
+    @functools.cached_property
     def arguments(self) -> list[str]:
-        """The kernel's, in order."""
-        counters = ["counters"] if self.launch.counters else []
-        every = [*self.tensors, *counters, *self.sizes, *self.scalars, *self.strides]
-        every += self.derived
+        """All that a kernel may name, in order. The wide ones lead, so that none is padded."""
+        every = []
+        for tensor in self.tensors:
+            every += [tensor, *(name for name, (of, _) in self.strides.items() if of == tensor)]
+        every += ["counters"] if self.launch.counters else []
+        every += [*self.sizes, *self.scalars, *self.derived]
         return sorted(every, key=lambda name: name not in self.launch.urgent)
+
+    def cpp_type(self, argument: str, parameters: Mapping[str, object]) -> str:
+        if tensor := self.tensors.get(argument):
+            is_read_only = argument in self.inputs and argument not in self.mutable
+            return f"{'const ' * is_read_only}{tensor.element(parameters).cpp}*"
+        if argument in self.scalars and argument not in self.flags:
+            return "float"
+        if argument == "counters" and self.launch.counters:
+            return "ws::u32*"
+        return "ws::i64" if argument in self.strides else "int"
 
     @property
     def elements(self) -> dict[str, Element]:

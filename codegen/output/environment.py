@@ -28,9 +28,12 @@ def make_environment(templates: Path, users_folders: Mapping[str, Path]) -> jinj
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals["parameters"] = _parameters
+    environment.globals["parameters"] = lambda folder, entry: _parameter_list(
+        interface(folder).entries[entry]
+    )
     environment.filters |= {
         "camel": lambda name: name.title().replace("_", ""),
+        "parameter_list": _parameter_list,
         "definition": inspect.getsource,
         "string_literal": _string_literal,
         "call": _call,
@@ -38,10 +41,9 @@ def make_environment(templates: Path, users_folders: Mapping[str, Path]) -> jinj
     return environment
 
 
-def _parameters(folder: str, entry: str) -> str:
-    """The C++ parameters of an entry point in `folder`'s interface, from the start of a line."""
-    declared = interface(folder).entries[entry]
-    return _fill((f"{kind} {name}" for name, kind in declared.items()), 4, 4)
+def _parameter_list(types: Mapping[str, str]) -> str:
+    """As C++, from the start of a line."""
+    return _fill([f"{kind} {name}" for name, kind in types.items()] or [""], 4, 4)
 
 
 def _fill(items: Iterable[str], first_indent: int, indent: int, closing: str = ") {") -> str:
@@ -75,7 +77,7 @@ def _pieces(value: object, keyword: str = "") -> list[str]:
         name, defaults = type(value).__name__, getattr(value, "_field_defaults", {})
         fields = {k: v for k, v in value._asdict().items() if k not in defaults or defaults[k] != v}
     else:
-        return [keyword + (json.dumps(value) if isinstance(value, str) else repr(value))]
+        return [keyword + repr(value).replace("'", '"')]
     pieces = [piece for key, item in fields.items() for piece in _pieces(item, f"{key}=")] or [""]
     pieces[0] = f"{keyword}{name}({pieces[0]}"
     pieces[-1] += ")"

@@ -15,15 +15,17 @@ With a `family.toml` there are only `kernel.hip.j2` and headers; `templates/cust
 """
 
 import functools
+import itertools
 import posixpath
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import black
 
 from .. import TEMPLATES
-from ..custom.alignment import alignments
 from ..custom.family import CustomFamily
+from ..custom.reading import alignments, named_arguments
 from ..errors import UserError, located
 from ..family import Family, Kernel
 from ..interface import interface
@@ -33,7 +35,7 @@ from ..targets import DEFAULT_TARGET
 from .banner import stamp
 from .environment import make_environment
 from .folding import fold
-from .tracing import Rendering, line_maps
+from .tracing import Rendering, is_ours, line_maps
 
 RUNTIME = Path(__file__).parent.parent / "runtime"
 
@@ -144,7 +146,7 @@ class _Renderer:
         context = {"family": family, "targets": self.targets, "kernels": kernels}
         yield from self._python(family.name)
         if family.records:
-            yield self._render("table.py.j2", folder / "kernels.py", (), **context)
+            yield self._table(family, kernels, [kernel.plan.row for kernel in kernels])
         for source in sorted((TEMPLATES / family.name).glob("[!.]*.j2")):
             template, name = f"{family.name}/{source.name}", source.stem
             if name == "kernel.hip":
@@ -163,43 +165,62 @@ class _Renderer:
 
     def _custom_family(self, family: CustomFamily, kernels: list[Kernel]) -> Iterator[File]:
         folder, manifest = PurePosixPath(family.name), family.manifest
-        files = []
-        for target in self.targets:
-            for name in family.headers:
-                path = folder / target.name / name.removesuffix(".j2")
-                if name.endswith(".j2"):
-                    files.append(self._render(f"{family.name}/{name}", path, target=target))
-                else:
-                    origin = f"templates/{family.name}/{name}"
-                    files.append(self._copy(family.folder / name, path, origin))
-        code = [text for _, text in files]
+        headers = ""
+        for target, name in itertools.product(self.targets, family.headers):
+            path, template = folder / target.name / name, f"{family.name}/{name}"
+            if name.endswith(".j2"):
+                file = self._render(template, path.with_suffix(""), target=target)
+            else:
+                file = self._copy(family.folder / name, path, f"templates/{template}")
+            headers += file[1]
+            yield file
+        code, takes = headers, []
         for kernel in kernels:
-            signatures = {
-                name: self._text("custom/signature.hip.j2", kernel=kernel, variant=name).rstrip()
-                for name in manifest.variants or [""]
-            }
-            path, text = self._render(
-                f"{family.name}/kernel.hip.j2",
-                folder / kernel.target.name / f"{kernel.name}.hip",
-                list(kernel.workloads),
-                spec=kernel.spec,
-                hints=kernel.plan.hints,
-                threads=kernel.plan.row.threads,
-                target=kernel.target,
-                **(
-                    {"signatures": signatures}
-                    if manifest.variants
-                    else {"signature": signatures[""]}
-                ),
-            )
-            files.append((path, text))
-            code.append(_without_signatures(family, text, signatures))
-        yield from files
-        context = {"family": family, "targets": self.targets, "kernels": kernels}
-        yield self._render("table.py.j2", folder / "kernels.py", (), **context)
-        context = {"manifest": manifest, "alignments": alignments(manifest, "\n".join(code))}
+            before, bodies = self._draft(family, kernel)
+            code += before + bodies
+            takes.append(named_arguments(manifest, headers + before, bodies))
+            path = folder / kernel.target.name / f"{kernel.name}.hip"
+            types = {name: manifest.cpp_type(name, vars(kernel.spec)) for name in takes[-1]}
+            if is_ours(family.folder) and "using namespace ws;" in before:
+                # A user's keep the prefix, since they may have an `i64` of their own.
+                types = {name: kind.replace("ws::", "") for name, kind in types.items()}
+            context = _kernel_context(kernel, self._signatures(family, kernel, types))
+            yield self._render(f"{folder}/kernel.hip.j2", path, list(kernel.workloads), **context)
+        arguments = [name for name in manifest.arguments if any(name in one for one in takes)]
+        rows = [
+            kernel.plan.row._replace(omits=tuple(name for name in arguments if name not in taken))
+            for kernel, taken in zip(kernels, takes, strict=True)
+        ]
+        yield self._table(family, kernels, rows)
+        context = {"manifest": manifest, "alignments": alignments(manifest, code)}
         for name in ("__init__.py", "dispatcher.py"):
-            yield self._render(f"custom/{name}.j2", folder / name, (), **context)
+            yield self._render(f"custom/{name}.j2", folder / name, arguments=arguments, **context)
+
+    def _draft(self, family: CustomFamily, kernel: Kernel) -> tuple[str, str]:
+        """A kernel's text before its first signature, and the rest without signatures."""
+        marks = {name: f"\0{name.upper()}\0" for name in family.manifest.variants or [""]}
+        text = self._text(f"{family.name}/kernel.hip.j2", **_kernel_context(kernel, marks))
+        for name in (name for name, mark in marks.items() if mark not in text):
+            variable = f"signatures.{name}" if name else "signature"
+            remedy = f"no kernel is declared; write {{{{ {variable} }}}} before its body"
+            raise UserError(f"{family.folder / 'kernel.hip.j2'}: {remedy}")
+        before, *bodies = text.split("\0")[::2]
+        return before, "".join(bodies)
+
+    def _signatures(self, family: CustomFamily, kernel: Kernel, types: object) -> dict[str, str]:
+        return {
+            variant: self._text(
+                "custom/signature.hip.j2",
+                symbol=f"{kernel.name}_{variant}" if variant else kernel.name,
+                threads=kernel.plan.row.threads,
+                declared=types,
+            ).rstrip()
+            for variant in family.manifest.variants or [""]
+        }
+
+    def _table(self, family: Family, kernels: list[Kernel], rows: Sequence[object]) -> File:
+        path, entries = PurePosixPath(family.name, "kernels.py"), [*zip(kernels, rows, strict=True)]
+        return self._render("table.py.j2", path, family=family, targets=self.targets, rows=entries)
 
     def _text(self, template: str, **context: object) -> str:
         try:
@@ -221,14 +242,12 @@ class _Renderer:
         return path, stamp(path, source.read_text(encoding="utf-8-sig"), origin)
 
 
-def _without_signatures(family: CustomFamily, text: str, signatures: dict[str, str]) -> str:
-    for name, signature in signatures.items():
-        if signature not in text:
-            variable = f"signatures.{name}" if name else "signature"
-            remedy = f"no kernel is declared; write {{{{ {variable} }}}} before its body"
-            raise UserError(f"{family.folder / 'kernel.hip.j2'}: {remedy}")
-        text = text.replace(signature, "")
-    return text
+def _kernel_context(kernel: Kernel, signatures: dict[str, str]) -> dict[str, Any]:
+    """What docs/templates.md promises to a `kernel.hip.j2`."""
+    plan = kernel.plan
+    context = {"spec": kernel.spec, "hints": plan.hints, "threads": plan.row.threads}
+    declarations = {"signature": signatures[""]} if "" in signatures else {"signatures": signatures}
+    return {**context, **declarations, "target": kernel.target}
 
 
 def _finish(path: PurePosixPath, text: str, origin: str, specs: Sequence[str] = ()) -> File:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from . import checks
-from .backend import Backend
+from .backend import Backend, Launch
+from .table import Kernel
 
 Dtypes = tuple[torch.dtype, ...]  # The one that is allocated, then any other that is accepted.
 
@@ -67,6 +68,19 @@ def require(holds: object, reason: str, condition: str, /, **values: object) -> 
     if not holds:
         found = ", ".join(f"{name} is {value!r}" for name, value in values.items())
         raise ValueError(f"{reason} ({condition}), but {found}")
+
+
+def launch(
+    kernel: Kernel[Any],
+    grid: tuple[int, int, int],
+    arguments: Mapping[str, Any],
+    variant: str = "",
+    starts_early: bool = False,
+) -> Launch:
+    threads, lds_bytes, _, omits = kernel.plan
+    args = tuple(value for name, value in arguments.items() if name not in omits)
+    symbol = kernel.name + variant
+    return Launch(kernel.source, symbol, grid, threads, lds_bytes, args, starts_early)
 
 
 def stride(tensor: torch.Tensor | None, axis: int) -> c_int64:

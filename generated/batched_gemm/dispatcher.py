@@ -5,7 +5,7 @@
 # fmt: off
 import torch
 
-from .._runtime import Launch, backend_for, checks
+from .._runtime import backend_for, checks
 from .._runtime import declared as _declared
 from .._runtime.limits import ceil_div as ceil_div
 from .._runtime.ops import operation as _operation
@@ -123,15 +123,14 @@ def batched_gemm(
     groups = 1 if tiles == 1 else max(min(rounds // (4 * tiles), all_groups), 1)
     _grid = (heads, ceil_div(all_groups, groups), ceil_div(tokens, 16 * tiles))
     if min(_grid) > 0:
-        _args = (x, w, tokens, _declared.stride(x, 0), _declared.stride(x, 1),
-            _declared.stride(w, 0), _declared.stride(w, 1), int(groups), w_scale, block_scales,
-            out_scale, out, heads, workgroups, _declared.stride(block_scales, 0),
-            _declared.stride(block_scales, 1), _declared.stride(out, 0), _declared.stride(out, 1),
-            int(across), int(narrow_grid), int(rounds), int(most_tiles), int(tiles),
-            int(all_groups))
-        _symbol = kernel.name + ("_narrow" if (rounds <= 1) else "_one" if (tiles == 1) else "_two"
-            if (tiles == 2) else "_most")
-        _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
-            starts_early=True))
+        _variant = ("_narrow" if rounds <= 1 else "_one" if tiles == 1 else "_two" if tiles == 2
+            else "_most")
+        _args = {"x": x, "x_stride0": _declared.stride(x, 0), "x_stride1": _declared.stride(x, 1),
+            "w": w, "w_stride0": _declared.stride(w, 0), "w_stride1": _declared.stride(w, 1),
+            "tokens": tokens, "groups": int(groups), "w_scale": w_scale,
+            "block_scales": block_scales, "block_scales_stride0": _declared.stride(block_scales, 0),
+            "block_scales_stride1": _declared.stride(block_scales, 1), "out_scale": out_scale,
+            "out": out, "out_stride0": _declared.stride(out, 0),
+            "out_stride1": _declared.stride(out, 1)}
+        backend.run(_declared.launch(kernel, _grid, _args, _variant, starts_early=True))
     return out

@@ -5,7 +5,7 @@
 # fmt: off
 import torch
 
-from .._runtime import Launch, backend_for, checks
+from .._runtime import backend_for, checks
 from .._runtime import declared as _declared
 from .._runtime.limits import ceil_div as ceil_div
 from .._runtime.ops import operation as _operation
@@ -108,12 +108,12 @@ def indexer_logits(
     out = _OPERANDS["out"].output(backend, out, _DTYPES['fp32'], [requests * queries, width])
     _grid = (compute_units if requests * width > 0 else 0, 1, 1)
     if min(_grid) > 0:
-        _args = (cache, lengths, page_table, requests, width, pages, table_width,
-            _declared.stride(cache, 0), _declared.stride(page_table, 0), q, weights, out, queries,
-            _declared.stride(q, 0), _declared.stride(q, 1), _declared.stride(q, 2),
-            _declared.stride(weights, 0), _declared.stride(out, 0))
-        _symbol = kernel.name
-        _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
-            starts_early=True))
+        _args = {"cache": cache, "cache_stride0": _declared.stride(cache, 0), "lengths": lengths,
+            "page_table": page_table, "page_table_stride0": _declared.stride(page_table, 0),
+            "requests": requests, "width": width, "pages": pages, "table_width": table_width,
+            "q": q, "q_stride0": _declared.stride(q, 0), "q_stride1": _declared.stride(q, 1),
+            "q_stride2": _declared.stride(q, 2), "weights": weights,
+            "weights_stride0": _declared.stride(weights, 0), "out": out,
+            "out_stride0": _declared.stride(out, 0), "queries": queries}
+        backend.run(_declared.launch(kernel, _grid, _args, starts_early=True))
     return out

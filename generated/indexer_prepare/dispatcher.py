@@ -5,7 +5,7 @@
 # fmt: off
 import torch
 
-from .._runtime import Launch, backend_for, checks
+from .._runtime import backend_for, checks
 from .._runtime import declared as _declared
 from .._runtime.limits import ceil_div as ceil_div
 from .._runtime.ops import operation as _operation
@@ -142,14 +142,16 @@ def indexer_prepare(
     weights = _OPERANDS["weights"].output(backend, weights, _DTYPES['fp32'], [tokens, heads])
     _grid = (tokens, ceil_div(heads, 32) + 1, 1)
     if min(_grid) > 0:
-        _args = (q, k, positions, heads, _declared.stride(q, 0), _declared.stride(q, 1),
-            _declared.stride(k, 0), head_weights, cache, slots, norm_weight, norm_bias, cos, sin,
-            out, weights, tokens, pages, max_position, float(eps), float(weight_scale),
-            int(bool(skip_padding)), _declared.stride(head_weights, 0), _declared.stride(cache, 0),
-            _declared.stride(cos, 0), _declared.stride(sin, 0), _declared.stride(out, 0),
-            _declared.stride(out, 1), _declared.stride(weights, 0))
-        _symbol = kernel.name
-        _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
-            starts_early=True))
+        _args = {"q": q, "q_stride0": _declared.stride(q, 0), "q_stride1": _declared.stride(q, 1),
+            "k": k, "k_stride0": _declared.stride(k, 0), "positions": positions, "heads": heads,
+            "head_weights": head_weights, "head_weights_stride0": _declared.stride(head_weights, 0),
+            "cache": cache, "cache_stride0": _declared.stride(cache, 0), "slots": slots,
+            "norm_weight": norm_weight, "norm_bias": norm_bias, "cos": cos,
+            "cos_stride0": _declared.stride(cos, 0), "sin": sin,
+            "sin_stride0": _declared.stride(sin, 0), "out": out,
+            "out_stride0": _declared.stride(out, 0), "out_stride1": _declared.stride(out, 1),
+            "weights": weights, "weights_stride0": _declared.stride(weights, 0), "pages": pages,
+            "max_position": max_position, "eps": float(eps), "weight_scale": float(weight_scale),
+            "skip_padding": int(bool(skip_padding))}
+        backend.run(_declared.launch(kernel, _grid, _args, starts_early=True))
     return out, weights

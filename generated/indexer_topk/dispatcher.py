@@ -5,7 +5,7 @@
 # fmt: off
 import torch
 
-from .._runtime import Launch, backend_for, checks
+from .._runtime import backend_for, checks
 from .._runtime import declared as _declared
 from .._runtime.limits import ceil_div as ceil_div
 from .._runtime.ops import operation as _operation
@@ -100,11 +100,11 @@ def indexer_topk(
         candidates = backend.scratch([rows if 2 * rows <= compute_units else 0, 32 + 8192],
             _DTYPES['int64'][0])
         counters = backend.counters(32 * min(rows, compute_units // 2))
-        _args = (logits, lengths, rows, queries, width, _declared.stride(logits, 0), page_table,
-            out, counts, candidates, counters, page_size, table_width,
-            _declared.stride(page_table, 0), _declared.stride(out, 0))
-        _symbol = kernel.name
-        _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
-            starts_early=True))
+        _args = {"logits": logits, "logits_stride0": _declared.stride(logits, 0),
+            "lengths": lengths, "rows": rows, "queries": queries, "width": width,
+            "page_table": page_table, "page_table_stride0": _declared.stride(page_table, 0),
+            "out": out, "out_stride0": _declared.stride(out, 0), "counts": counts,
+            "candidates": candidates, "counters": counters, "page_size": page_size,
+            "table_width": table_width}
+        backend.run(_declared.launch(kernel, _grid, _args, starts_early=True))
     return out, counts

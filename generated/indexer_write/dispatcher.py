@@ -5,7 +5,7 @@
 # fmt: off
 import torch
 
-from .._runtime import Launch, backend_for, checks
+from .._runtime import backend_for, checks
 from .._runtime import declared as _declared
 from .._runtime.limits import ceil_div as ceil_div
 from .._runtime.ops import operation as _operation
@@ -69,8 +69,7 @@ def indexer_write(
         {"page_size": page_size, "layout": layout, "pow2_scales": pow2_scales})
     _grid = (ceil_div(tokens, 8), 1, 1)
     if min(_grid) > 0:
-        _args = (k, cache, slots, tokens, pages, _declared.stride(k, 0), _declared.stride(cache, 0))
-        _symbol = kernel.name
-        _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
-            starts_early=True))
+        _args = {"k": k, "k_stride0": _declared.stride(k, 0), "cache": cache,
+            "cache_stride0": _declared.stride(cache, 0), "slots": slots, "tokens": tokens,
+            "pages": pages}
+        backend.run(_declared.launch(kernel, _grid, _args, starts_early=True))

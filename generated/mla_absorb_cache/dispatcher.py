@@ -7,7 +7,7 @@ from typing import Any as _Any
 
 import torch
 
-from .._runtime import Launch, backend_for, checks
+from .._runtime import backend_for, checks
 from .._runtime import declared as _declared
 from .._runtime.limits import ceil_div as ceil_div
 from .._runtime.ops import operation as _operation
@@ -231,20 +231,25 @@ def mla_absorb_cache(
     spans = 32 if tiles == 4 else 16
     _grid = (heads, product_rows + ceil_div(spans * parts, heads), ceil_div(tokens, 16 * tiles))
     if min(_grid) > 0:
-        _args = (slots, positions, kv_scale, q_scale, tokens, queries, heads, int(product_rows),
-            q_nope, q_pe, w, kv_c, k_pe, kv, cos, sin, w_scale, block_scales, kv_block_scales, out,
-            k_pe_out, pages, page_size, max_position, workgroups, int(bool(keep_k_pe)),
-            _declared.stride(q_nope, 0), _declared.stride(q_nope, 1), _declared.stride(q_pe, 0),
-            _declared.stride(q_pe, 1), _declared.stride(w, 0), _declared.stride(w, 1),
-            _declared.stride(kv_c, 0), _declared.stride(k_pe, 0), _declared.stride(kv, 0),
-            _declared.stride(kv, 1), _declared.stride(cos, 0), _declared.stride(sin, 0),
-            _declared.stride(block_scales, 0), _declared.stride(block_scales, 1),
-            _declared.stride(kv_block_scales, 0), _declared.stride(out, 0),
-            _declared.stride(out, 1), int(across), int(narrow_grid), int(rounds), int(most_tiles),
-            int(tiles), int(all_groups), int(groups), int(key_waves), int(parts), int(spans))
-        _symbol = kernel.name + ("_narrow" if (rounds <= 1) else "_one" if (tiles == 1) else "_two"
-            if (tiles == 2) else "_most")
-        _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
-            starts_early=True))
+        _variant = ("_narrow" if rounds <= 1 else "_one" if tiles == 1 else "_two" if tiles == 2
+            else "_most")
+        _args = {"slots": slots, "positions": positions, "kv_scale": kv_scale, "q_scale": q_scale,
+            "tokens": tokens, "queries": queries, "heads": heads, "product_rows": int(product_rows),
+            "q_nope": q_nope, "q_nope_stride0": _declared.stride(q_nope, 0),
+            "q_nope_stride1": _declared.stride(q_nope, 1), "q_pe": q_pe,
+            "q_pe_stride0": _declared.stride(q_pe, 0), "q_pe_stride1": _declared.stride(q_pe, 1),
+            "w": w, "w_stride0": _declared.stride(w, 0), "w_stride1": _declared.stride(w, 1),
+            "kv_c": kv_c, "kv_c_stride0": _declared.stride(kv_c, 0), "k_pe": k_pe,
+            "k_pe_stride0": _declared.stride(k_pe, 0), "kv": kv,
+            "kv_stride0": _declared.stride(kv, 0), "kv_stride1": _declared.stride(kv, 1),
+            "cos": cos, "cos_stride0": _declared.stride(cos, 0), "sin": sin,
+            "sin_stride0": _declared.stride(sin, 0), "w_scale": w_scale,
+            "block_scales": block_scales, "block_scales_stride0": _declared.stride(block_scales, 0),
+            "block_scales_stride1": _declared.stride(block_scales, 1),
+            "kv_block_scales": kv_block_scales,
+            "kv_block_scales_stride0": _declared.stride(kv_block_scales, 0), "out": out,
+            "out_stride0": _declared.stride(out, 0), "out_stride1": _declared.stride(out, 1),
+            "k_pe_out": k_pe_out, "pages": pages, "page_size": page_size,
+            "max_position": max_position, "groups": int(groups)}
+        backend.run(_declared.launch(kernel, _grid, _args, _variant, starts_early=True))
     return out, k_pe_out

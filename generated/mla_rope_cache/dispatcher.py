@@ -7,7 +7,7 @@ from typing import Any as _Any
 
 import torch
 
-from .._runtime import Launch, backend_for, checks
+from .._runtime import backend_for, checks
 from .._runtime import declared as _declared
 from .._runtime.limits import ceil_div as ceil_div
 from .._runtime.ops import operation as _operation
@@ -191,16 +191,20 @@ def mla_rope_cache(
     span = 1 if tokens * parts <= 4 * (workgroups or compute_units) else 4
     _grid = (ceil_div(tokens, span), parts, 1)
     if min(_grid) > 0:
-        _args = (slots, positions, kv_scale, q_scale, tokens, queries, q_nope, q_pe, kv_c, k_pe, kv,
-            cos, sin, kv_block_scales, out, k_pe_out, heads, pages, page_size, max_position,
-            workgroups, int(bool(skip_padding)), int(bool(keep_k_pe)), _declared.stride(q_nope, 0),
-            _declared.stride(q_nope, 1), _declared.stride(q_pe, 0), _declared.stride(q_pe, 1),
-            _declared.stride(kv_c, 0), _declared.stride(k_pe, 0), _declared.stride(kv, 0),
-            _declared.stride(kv, 1), _declared.stride(cos, 0), _declared.stride(sin, 0),
-            _declared.stride(kv_block_scales, 0), _declared.stride(out, 0),
-            _declared.stride(out, 1), int(key_chunks), int(parts), int(span))
-        _symbol = kernel.name + ("_one" if (span == 1) else "_four")
-        _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
-            starts_early=True))
+        _variant = ("_one" if span == 1 else "_four")
+        _args = {"slots": slots, "positions": positions, "kv_scale": kv_scale, "q_scale": q_scale,
+            "tokens": tokens, "queries": queries, "q_nope": q_nope,
+            "q_nope_stride0": _declared.stride(q_nope, 0),
+            "q_nope_stride1": _declared.stride(q_nope, 1), "q_pe": q_pe,
+            "q_pe_stride0": _declared.stride(q_pe, 0), "q_pe_stride1": _declared.stride(q_pe, 1),
+            "kv_c": kv_c, "kv_c_stride0": _declared.stride(kv_c, 0), "k_pe": k_pe,
+            "k_pe_stride0": _declared.stride(k_pe, 0), "kv": kv,
+            "kv_stride0": _declared.stride(kv, 0), "kv_stride1": _declared.stride(kv, 1),
+            "cos": cos, "cos_stride0": _declared.stride(cos, 0), "sin": sin,
+            "sin_stride0": _declared.stride(sin, 0), "kv_block_scales": kv_block_scales,
+            "kv_block_scales_stride0": _declared.stride(kv_block_scales, 0), "out": out,
+            "out_stride0": _declared.stride(out, 0), "out_stride1": _declared.stride(out, 1),
+            "k_pe_out": k_pe_out, "heads": heads, "pages": pages, "page_size": page_size,
+            "max_position": max_position, "skip_padding": int(bool(skip_padding))}
+        backend.run(_declared.launch(kernel, _grid, _args, _variant, starts_early=True))
     return out, k_pe_out

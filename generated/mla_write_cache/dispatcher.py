@@ -5,7 +5,7 @@
 # fmt: off
 import torch
 
-from .._runtime import Launch, backend_for, checks
+from .._runtime import backend_for, checks
 from .._runtime import declared as _declared
 from .._runtime.limits import ceil_div as ceil_div
 from .._runtime.ops import operation as _operation
@@ -90,10 +90,10 @@ def mla_write_cache(
         {"kv_lora_rank": kv_lora_rank, "rope_dim": rope_dim, "dtype": dtype, "kv_dtype": kv_dtype})
     _grid = (tokens, 1, 1)
     if min(_grid) > 0:
-        _args = (kv_c, k_pe, slots, _declared.stride(kv_c, 0), _declared.stride(k_pe, 0), kv,
-            kv_scale, kv_block_scales, tokens, pages, page_size, _declared.stride(kv, 0),
-            _declared.stride(kv, 1), _declared.stride(kv_block_scales, 0))
-        _symbol = kernel.name
-        _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
-            starts_early=True))
+        _args = {"kv_c": kv_c, "kv_c_stride0": _declared.stride(kv_c, 0), "k_pe": k_pe,
+            "k_pe_stride0": _declared.stride(k_pe, 0), "slots": slots, "kv": kv,
+            "kv_stride0": _declared.stride(kv, 0), "kv_stride1": _declared.stride(kv, 1),
+            "kv_scale": kv_scale, "kv_block_scales": kv_block_scales,
+            "kv_block_scales_stride0": _declared.stride(kv_block_scales, 0), "pages": pages,
+            "page_size": page_size}
+        backend.run(_declared.launch(kernel, _grid, _args, starts_early=True))

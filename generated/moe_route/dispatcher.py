@@ -5,7 +5,7 @@
 # fmt: off
 import torch
 
-from .._runtime import Launch, backend_for, checks
+from .._runtime import backend_for, checks
 from .._runtime import declared as _declared
 from .._runtime.limits import ceil_div as ceil_div
 from .._runtime.ops import operation as _operation
@@ -122,11 +122,10 @@ def moe_route(
         [tokens, topk + shared_experts if shared_ids else topk])
     _grid = (tokens, 1, 1)
     if min(_grid) > 0:
-        _args = (logits, bias, weights, ids, _declared.stride(logits, 0),
-            _declared.stride(weights, 0), _declared.stride(ids, 0), shared_logits, tokens,
-            float(scale), float(shared_weight), _declared.stride(shared_logits, 0))
-        _symbol = kernel.name
-        _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
-            starts_early=True))
+        _args = {"logits": logits, "logits_stride0": _declared.stride(logits, 0), "bias": bias,
+            "weights": weights, "weights_stride0": _declared.stride(weights, 0), "ids": ids,
+            "ids_stride0": _declared.stride(ids, 0), "shared_logits": shared_logits,
+            "shared_logits_stride0": _declared.stride(shared_logits, 0), "scale": float(scale),
+            "shared_weight": float(shared_weight)}
+        backend.run(_declared.launch(kernel, _grid, _args, starts_early=True))
     return weights, ids

@@ -7,7 +7,7 @@ from typing import Any as _Any
 
 import torch
 
-from .._runtime import Launch, backend_for, checks
+from .._runtime import backend_for, checks
 from .._runtime import declared as _declared
 from .._runtime.limits import ceil_div as ceil_div
 from .._runtime.ops import operation as _operation
@@ -189,13 +189,13 @@ def rms_norm(
     _grid = (31 * ceil_div(tokens, 32) + 8 * ceil_div(tokens, 256) if layout == 'shuffled' else
         tokens, 2 if hidden2 else 1, 1)
     if min(_grid) > 0:
-        _args = (x, weight, residual, tokens, _declared.stride(x, 0), _declared.stride(residual, 0),
-            x2, weight2, out, scales, normed, out2, residual_out, float(eps), float(eps2),
-            int(bool(keep_normed)), _declared.stride(x2, 0), _declared.stride(out, 0),
-            _declared.stride(normed, 0), _declared.stride(out2, 0),
-            _declared.stride(residual_out, 0))
-        _symbol = kernel.name
-        _threads, _lds_bytes, _ = kernel.plan
-        backend.run(Launch(kernel.source, _symbol, _grid, _threads, _lds_bytes, _args,
-            starts_early=True))
+        _args = {"x": x, "x_stride0": _declared.stride(x, 0), "weight": weight,
+            "residual": residual, "residual_stride0": _declared.stride(residual, 0), "x2": x2,
+            "x2_stride0": _declared.stride(x2, 0), "weight2": weight2, "out": out,
+            "out_stride0": _declared.stride(out, 0), "scales": scales, "normed": normed,
+            "normed_stride0": _declared.stride(normed, 0), "out2": out2,
+            "out2_stride0": _declared.stride(out2, 0), "residual_out": residual_out,
+            "residual_out_stride0": _declared.stride(residual_out, 0), "eps": float(eps),
+            "eps2": float(eps2)}
+        backend.run(_declared.launch(kernel, _grid, _args, starts_early=True))
     return out, scales, normed, out2, residual_out

@@ -12,7 +12,7 @@ import torch
 
 from codegen.cli import main
 from codegen.custom import loader
-from codegen.custom.alignment import alignments
+from codegen.custom.reading import alignments
 from codegen.errors import SpecError
 from codegen.family import discover_families
 from codegen.harness.accuracy import relative_l2

@@ -235,3 +235,22 @@ def test_a_formula_is_arithmetic_or_is_refused(words):
         return
     assert re.fullmatch(r"(\w+|min\(|[ ,()]| [-+*%] | // )+", formula.text)
     assert "abs(" not in formula.text
+
+
+@pytest.mark.parametrize(
+    "before, body, takes",
+    [
+        ("", "", False),
+        ("", "// rows", False),
+        ("", "struct { int n; } s{.rows = 1};", False),
+        ("", 'asm("// %0" :: "s"(rows));', True),
+        ("#define LAST (rows - 1)\n", "", True),
+        ("", '#include "more.hpp"', True),
+    ],
+)
+def test_a_kernel_takes_only_the_arguments_that_it_can_name(project, folder, before, body, takes):
+    edit(folder / "kernel.hip.j2", "{{ signature }} {", f"{before}{{{{ signature }}}} {{\n{body}")
+    files = project.generate()
+    source = files[f"{NAME}/gfx950/{NAME}_hidden4128_scale_rule_even.hip"].decode()
+    assert ("int rows" in source, "float eps" in source) == (takes, True)
+    assert (b'"rows": rows' in files[f"{NAME}/dispatcher.py"]) == takes

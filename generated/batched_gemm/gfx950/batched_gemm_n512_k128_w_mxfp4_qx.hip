@@ -18,32 +18,10 @@ constexpr batched::Problem kProblem = {
     .threads = 256,
 };
 
-WS_KERNEL(256)
-batched_gemm_n512_k128_w_mxfp4_qx_narrow(
-    const ws::bf16* x,
-    const ws::u8* w,
-    int tokens,
-    ws::i64 x_stride0,
-    ws::i64 x_stride1,
-    ws::i64 w_stride0,
-    ws::i64 w_stride1,
-    int groups,
-    const float* w_scale,
-    const ws::u8* block_scales,
-    const float* out_scale,
-    ws::bf16* out,
-    int heads,
-    int workgroups,
-    ws::i64 block_scales_stride0,
-    ws::i64 block_scales_stride1,
-    ws::i64 out_stride0,
-    ws::i64 out_stride1,
-    int across,
-    int narrow_grid,
-    int rounds,
-    int most_tiles,
-    int tiles,
-    int all_groups) {
+WS_KERNEL(256) batched_gemm_n512_k128_w_mxfp4_qx_narrow(
+    const bf16* x, i64 x_stride0, i64 x_stride1, const u8* w, i64 w_stride0, i64 w_stride1,
+    int tokens, int groups, const float* w_scale, const u8* block_scales, i64 block_scales_stride0,
+    i64 block_scales_stride1, const float* out_scale, bf16* out, i64 out_stride0, i64 out_stride1) {
   const batched::Workgroup<kProblem.with(16, 1), batched::Product> workgroup = {
       .x = {x, x_stride1, x_stride0},
       .w = {w, w_stride0, w_stride1},
@@ -56,32 +34,10 @@ batched_gemm_n512_k128_w_mxfp4_qx_narrow(
   workgroup.run(groups);
 }
 
-WS_KERNEL(256)
-batched_gemm_n512_k128_w_mxfp4_qx_one(
-    const ws::bf16* x,
-    const ws::u8* w,
-    int tokens,
-    ws::i64 x_stride0,
-    ws::i64 x_stride1,
-    ws::i64 w_stride0,
-    ws::i64 w_stride1,
-    int groups,
-    const float* w_scale,
-    const ws::u8* block_scales,
-    const float* out_scale,
-    ws::bf16* out,
-    int heads,
-    int workgroups,
-    ws::i64 block_scales_stride0,
-    ws::i64 block_scales_stride1,
-    ws::i64 out_stride0,
-    ws::i64 out_stride1,
-    int across,
-    int narrow_grid,
-    int rounds,
-    int most_tiles,
-    int tiles,
-    int all_groups) {
+WS_KERNEL(256) batched_gemm_n512_k128_w_mxfp4_qx_one(
+    const bf16* x, i64 x_stride0, i64 x_stride1, const u8* w, i64 w_stride0, i64 w_stride1,
+    int tokens, int groups, const float* w_scale, const u8* block_scales, i64 block_scales_stride0,
+    i64 block_scales_stride1, const float* out_scale, bf16* out, i64 out_stride0, i64 out_stride1) {
   const batched::Workgroup<kProblem.with(32, 1), batched::Product> workgroup = {
       .x = {x, x_stride1, x_stride0},
       .w = {w, w_stride0, w_stride1},
@@ -94,32 +50,10 @@ batched_gemm_n512_k128_w_mxfp4_qx_one(
   workgroup.run(groups);
 }
 
-WS_KERNEL(256)
-batched_gemm_n512_k128_w_mxfp4_qx_two(
-    const ws::bf16* x,
-    const ws::u8* w,
-    int tokens,
-    ws::i64 x_stride0,
-    ws::i64 x_stride1,
-    ws::i64 w_stride0,
-    ws::i64 w_stride1,
-    int groups,
-    const float* w_scale,
-    const ws::u8* block_scales,
-    const float* out_scale,
-    ws::bf16* out,
-    int heads,
-    int workgroups,
-    ws::i64 block_scales_stride0,
-    ws::i64 block_scales_stride1,
-    ws::i64 out_stride0,
-    ws::i64 out_stride1,
-    int across,
-    int narrow_grid,
-    int rounds,
-    int most_tiles,
-    int tiles,
-    int all_groups) {
+WS_KERNEL(256) batched_gemm_n512_k128_w_mxfp4_qx_two(
+    const bf16* x, i64 x_stride0, i64 x_stride1, const u8* w, i64 w_stride0, i64 w_stride1,
+    int tokens, int groups, const float* w_scale, const u8* block_scales, i64 block_scales_stride0,
+    i64 block_scales_stride1, const float* out_scale, bf16* out, i64 out_stride0, i64 out_stride1) {
   const batched::Workgroup<kProblem.with(32, 2), batched::Product> workgroup = {
       .x = {x, x_stride1, x_stride0},
       .w = {w, w_stride0, w_stride1},
@@ -132,32 +66,10 @@ batched_gemm_n512_k128_w_mxfp4_qx_two(
   workgroup.run(groups);
 }
 
-WS_KERNEL(256)
-batched_gemm_n512_k128_w_mxfp4_qx_most(
-    const ws::bf16* x,
-    const ws::u8* w,
-    int tokens,
-    ws::i64 x_stride0,
-    ws::i64 x_stride1,
-    ws::i64 w_stride0,
-    ws::i64 w_stride1,
-    int groups,
-    const float* w_scale,
-    const ws::u8* block_scales,
-    const float* out_scale,
-    ws::bf16* out,
-    int heads,
-    int workgroups,
-    ws::i64 block_scales_stride0,
-    ws::i64 block_scales_stride1,
-    ws::i64 out_stride0,
-    ws::i64 out_stride1,
-    int across,
-    int narrow_grid,
-    int rounds,
-    int most_tiles,
-    int tiles,
-    int all_groups) {
+WS_KERNEL(256) batched_gemm_n512_k128_w_mxfp4_qx_most(
+    const bf16* x, i64 x_stride0, i64 x_stride1, const u8* w, i64 w_stride0, i64 w_stride1,
+    int tokens, int groups, const float* w_scale, const u8* block_scales, i64 block_scales_stride0,
+    i64 block_scales_stride1, const float* out_scale, bf16* out, i64 out_stride0, i64 out_stride1) {
   const batched::Workgroup<kProblem.with(32, 4), batched::Product> workgroup = {
       .x = {x, x_stride1, x_stride0},
       .w = {w, w_stride0, w_stride1},

@@ -16,26 +16,11 @@ struct Problem {
 };
 
 WS_VGPR_ACCUMULATORS
-WS_KERNEL(384)
-indexer_logits_h64(
-    const ws::u8* cache,
-    const int* lengths,
-    const int* page_table,
-    int requests,
-    int width,
-    int pages,
-    int table_width,
-    ws::i64 cache_stride0,
-    ws::i64 page_table_stride0,
-    const ws::u8* q,
-    const float* weights,
-    float* out,
-    int queries,
-    ws::i64 q_stride0,
-    ws::i64 q_stride1,
-    ws::i64 q_stride2,
-    ws::i64 weights_stride0,
-    ws::i64 out_stride0) {
+WS_KERNEL(384) indexer_logits_h64(
+    const u8* cache, i64 cache_stride0, const int* lengths, const int* page_table,
+    i64 page_table_stride0, int requests, int width, int pages, int table_width, const u8* q,
+    i64 q_stride0, i64 q_stride1, i64 q_stride2, const float* weights, i64 weights_stride0,
+    float* out, i64 out_stride0, int queries) {
   wait_for_previous_launch();
   allow_next_launch();
   Logits<Problem>({

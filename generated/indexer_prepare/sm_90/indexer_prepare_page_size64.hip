@@ -12,37 +12,13 @@ using namespace ws::indexer;
 constexpr bool kNeox = true, kPowerOfTwo = true;
 using Keys = Writer<Page<64, Layout::shuffled>, kPowerOfTwo>;
 
-WS_KERNEL(256)
-indexer_prepare_page_size64(
-    const ws::bf16* q,
-    const ws::bf16* k,
-    const ws::i64* positions,
-    int heads,
-    ws::i64 q_stride0,
-    ws::i64 q_stride1,
-    ws::i64 k_stride0,
-    const ws::bf16* head_weights,
-    ws::u8* cache,
-    const ws::i64* slots,
-    const float* norm_weight,
-    const float* norm_bias,
-    const ws::bf16* cos,
-    const ws::bf16* sin,
-    ws::u8* out,
-    float* weights,
-    int tokens,
-    int pages,
-    int max_position,
-    float eps,
-    float weight_scale,
-    int skip_padding,
-    ws::i64 head_weights_stride0,
-    ws::i64 cache_stride0,
-    ws::i64 cos_stride0,
-    ws::i64 sin_stride0,
-    ws::i64 out_stride0,
-    ws::i64 out_stride1,
-    ws::i64 weights_stride0) {
+WS_KERNEL(256) indexer_prepare_page_size64(
+    const bf16* q, i64 q_stride0, i64 q_stride1, const bf16* k, i64 k_stride0, const i64* positions,
+    int heads, const bf16* head_weights, i64 head_weights_stride0, u8* cache, i64 cache_stride0,
+    const i64* slots, const float* norm_weight, const float* norm_bias, const bf16* cos,
+    i64 cos_stride0, const bf16* sin, i64 sin_stride0, u8* out, i64 out_stride0, i64 out_stride1,
+    float* weights, i64 weights_stride0, int pages, int max_position, float eps, float weight_scale,
+    int skip_padding) {
   wait_for_previous_launch();
   allow_next_launch();
   const u32 token = workgroup_x();

@@ -8,23 +8,10 @@ using namespace ws;
 
 constexpr u32 kK = 2048, kComputeUnits = 132;
 
-WS_KERNEL(512)
-indexer_topk_k2048(
-    const float* logits,
-    const int* lengths,
-    int rows,
-    int queries,
-    int width,
-    ws::i64 logits_stride0,
-    const int* page_table,
-    int* out,
-    int* counts,
-    ws::i64* candidates,
-    ws::u32* counters,
-    int page_size,
-    int table_width,
-    ws::i64 page_table_stride0,
-    ws::i64 out_stride0) {
+WS_KERNEL(512) indexer_topk_k2048(
+    const float* logits, i64 logits_stride0, const int* lengths, int rows, int queries, int width,
+    const int* page_table, i64 page_table_stride0, int* out, i64 out_stride0, int* counts,
+    i64* candidates, u32* counters, int page_size, int table_width) {
   wait_for_previous_launch();
   allow_next_launch();
   const u32 request = workgroup_x(), row = request * queries + workgroup_z();

@@ -9,15 +9,9 @@ using namespace ws::indexer;
 
 using Keys = Writer<Page<64, Layout::shuffled>, true>;
 
-WS_KERNEL(64)
-indexer_write_page_size64(
-    const ws::bf16* k,
-    ws::u8* cache,
-    const ws::i64* slots,
-    int tokens,
-    int pages,
-    ws::i64 k_stride0,
-    ws::i64 cache_stride0) {
+WS_KERNEL(64) indexer_write_page_size64(
+    const bf16* k, i64 k_stride0, u8* cache, i64 cache_stride0, const i64* slots, int tokens,
+    int pages) {
   wait_for_previous_launch();
   allow_next_launch();
   const u32 mine = workgroup_x() * (64 / kRowLanes) + thread_index() / kRowLanes;

@@ -9,22 +9,10 @@ using namespace ws;
 
 constexpr u32 kRank = 512, kRope = 64;
 
-WS_KERNEL(128)
-mla_write_cache_kv_bf16(
-    const ws::bf16* kv_c,
-    const ws::bf16* k_pe,
-    const ws::i64* slots,
-    ws::i64 kv_c_stride0,
-    ws::i64 k_pe_stride0,
-    ws::bf16* kv,
-    const float* kv_scale,
-    ws::u8* kv_block_scales,
-    int tokens,
-    int pages,
-    int page_size,
-    ws::i64 kv_stride0,
-    ws::i64 kv_stride1,
-    ws::i64 kv_block_scales_stride0) {
+WS_KERNEL(128) mla_write_cache_kv_bf16(
+    const bf16* kv_c, i64 kv_c_stride0, const bf16* k_pe, i64 k_pe_stride0, const i64* slots,
+    bf16* kv, i64 kv_stride0, i64 kv_stride1, const float* kv_scale, u8* kv_block_scales,
+    i64 kv_block_scales_stride0, int pages, int page_size) {
   wait_for_previous_launch();
   allow_next_launch();
   const u32 token = workgroup_x(), channel = 8 * thread_index();

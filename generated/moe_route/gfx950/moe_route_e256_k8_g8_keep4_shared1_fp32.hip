@@ -19,20 +19,10 @@ constexpr route::Problem kProblem = {
     .bias_dtype = dtypes::Dtype::fp32,
 };
 
-WS_KERNEL(64)
-moe_route_e256_k8_g8_keep4_shared1_fp32(
-    const float* logits,
-    const float* bias,
-    float* weights,
-    int* ids,
-    ws::i64 logits_stride0,
-    ws::i64 weights_stride0,
-    ws::i64 ids_stride0,
-    const float* shared_logits,
-    int tokens,
-    float scale,
-    float shared_weight,
-    ws::i64 shared_logits_stride0) {
+WS_KERNEL(64) moe_route_e256_k8_g8_keep4_shared1_fp32(
+    const float* logits, i64 logits_stride0, const float* bias, float* weights, i64 weights_stride0,
+    int* ids, i64 ids_stride0, const float* shared_logits, i64 shared_logits_stride0, float scale,
+    float shared_weight) {
   wait_for_previous_launch();
   allow_next_launch();
   const u32 token = workgroup_x();

@@ -19,20 +19,10 @@ constexpr route::Problem kProblem = {
     .bias_dtype = dtypes::Dtype::bf16,
 };
 
-WS_KERNEL(32)
-moe_route_e256_k8_g8_keep4_bf16_bias_bf16(
-    const ws::bf16* logits,
-    const ws::bf16* bias,
-    float* weights,
-    int* ids,
-    ws::i64 logits_stride0,
-    ws::i64 weights_stride0,
-    ws::i64 ids_stride0,
-    const ws::bf16* shared_logits,
-    int tokens,
-    float scale,
-    float shared_weight,
-    ws::i64 shared_logits_stride0) {
+WS_KERNEL(32) moe_route_e256_k8_g8_keep4_bf16_bias_bf16(
+    const bf16* logits, i64 logits_stride0, const bf16* bias, float* weights, i64 weights_stride0,
+    int* ids, i64 ids_stride0, const bf16* shared_logits, i64 shared_logits_stride0, float scale,
+    float shared_weight) {
   wait_for_previous_launch();
   allow_next_launch();
   const u32 token = workgroup_x();

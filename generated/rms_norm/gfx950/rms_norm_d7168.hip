@@ -12,29 +12,10 @@ using namespace ws;
 using Row = NormedRow<Dtype::bf16, 7168, 512>;
 constexpr int kOffset = 0;
 
-WS_KERNEL(512)
-rms_norm_d7168(
-    const ws::bf16* x,
-    const ws::bf16* weight,
-    const ws::bf16* residual,
-    int tokens,
-    ws::i64 x_stride0,
-    ws::i64 residual_stride0,
-    const ws::bf16* x2,
-    const ws::bf16* weight2,
-    ws::bf16* out,
-    float* scales,
-    ws::bf16* normed,
-    ws::bf16* out2,
-    ws::bf16* residual_out,
-    float eps,
-    float eps2,
-    int keep_normed,
-    ws::i64 x2_stride0,
-    ws::i64 out_stride0,
-    ws::i64 normed_stride0,
-    ws::i64 out2_stride0,
-    ws::i64 residual_out_stride0) {
+WS_KERNEL(512) rms_norm_d7168(
+    const bf16* x, i64 x_stride0, const bf16* weight, const bf16* residual, i64 residual_stride0,
+    bf16* out, i64 out_stride0, bf16* normed, i64 normed_stride0, bf16* residual_out,
+    i64 residual_out_stride0, float eps) {
   wait_for_previous_launch();
   allow_next_launch();
   const u32 token = workgroup_x();

@@ -1,4 +1,4 @@
-"""How aligned a family's inputs must be, where its manifest does not say."""
+"""What a family's C++ does with its arguments: which it names, and how aligned each must be."""
 
 import re
 
@@ -6,16 +6,29 @@ from .manifest import Manifest
 
 WIDEST_ACCESS = 16  # In bytes.
 
-_COMMENT = re.compile(r"//.*|/\*(?s:.*?)\*/")
+_STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*")|//.*|/\*(?s:.*?)\*/""")
+
+
+def named_arguments(manifest: Manifest, before: str, bodies: str) -> list[str]:
+    """Those in the text from a kernel's first signature on. A macro or an include may name any."""
+    bodies = _without_comments(bodies)
+    if re.search(r"#\s*define", before + bodies) or re.search(r"#\s*include", bodies):
+        return manifest.arguments
+    names = set(re.findall(r"(?<![.\w])\w+", bodies))
+    return [name for name in manifest.arguments if name in names]
 
 
 def alignments(manifest: Manifest, code: str) -> dict[str, int]:
     """In bytes, given all the C++ that can name the operands. Any element is aligned for 1."""
-    code = _COMMENT.sub(" ", code)
+    code = _without_comments(code)
     return {
         name: tensor.alignment or (1 if _is_only_indexed(name, code) else WIDEST_ACCESS)
         for name, tensor in manifest.operands.items()
     }
+
+
+def _without_comments(code: str) -> str:
+    return _STRING_OR_COMMENT.sub(lambda match: match[1] or " ", code)
 
 
 def _is_only_indexed(name: str, code: str) -> bool:
