@@ -67,6 +67,7 @@ class Plan(NamedTuple):
 @dataclass(frozen=True)
 class CustomPlan:
     hints: Any  # With every default filled in.
+    lds_bytes: int
     row: Plan
 
 
@@ -181,6 +182,6 @@ def _plan(manifest: Manifest, spec: CustomSpec, hints: Hints, target: Target) ->
         remedy = f'"{formula}" in {key} of {manifest.path} {fault}; change this or that'
         raise Unplannable(Objection(culprit, remedy))
     launch = manifest.launch
-    lds_bytes = launch.lds_bytes.evaluate(values) if target.dynamic_lds else 0
+    threads, lds_bytes = launch.threads.evaluate(values), launch.lds_bytes.evaluate(values)
     constants = {name: values[name] for name in manifest.grid_constants}
-    return CustomPlan(hints, Plan(launch.threads.evaluate(values), lds_bytes, constants))
+    return CustomPlan(hints, lds_bytes, Plan(threads, lds_bytes * target.dynamic_lds, constants))

@@ -247,7 +247,7 @@ def _kernel_context(kernel: Kernel, signatures: dict[str, str]) -> dict[str, Any
     plan = kernel.plan
     context = {"spec": kernel.spec, "hints": plan.hints, "threads": plan.row.threads}
     declarations = {"signature": signatures[""]} if "" in signatures else {"signatures": signatures}
-    return {**context, **declarations, "target": kernel.target}
+    return {**context, **declarations, "lds_bytes": plan.lds_bytes, "target": kernel.target}
 
 
 def _finish(path: PurePosixPath, text: str, origin: str, specs: Sequence[str] = ()) -> File:
