@@ -6,12 +6,11 @@
     python -m benchmarks.serving gemm x-fp8 --aiter ~/aiter
 
 The table is serving_grid.csv, in the folder that WAVESMITH_TEST_DATA names. `--aiter` adds rows
-for FP8 and bf16 weights, with the times in that checkout's tuning tables. Results are cached by
-the kernel's code, the compiler and the model, so a run resumes where another stopped.
+for FP8 and bf16 weights and for MoE's long prefills, with the times in that checkout's tuning
+tables. Results are cached by the machine code and the model, so a run resumes where one stopped.
 """
 
 import argparse
-import itertools
 import os
 import statistics
 from collections.abc import Iterator, Sequence
@@ -26,7 +25,7 @@ from . import grid
 from .calls import is_covered
 from .grid import Row
 from .modelling import Modeller, Result, modeller
-from .tuning_tables import read_tables
+from .tuning_tables import LONG_PREFILL, read_tables
 
 _LEGEND = """\
 Our times are modelled for an MI355X from cold caches, not measured; aiter's are published. All are
@@ -37,9 +36,9 @@ _CLIFF_TOKENS = [2**power for power in range(13)]
 
 
 def _modellers(rows: Sequence[Row]) -> Iterator[tuple[Row, Modeller]]:
-    for shape, same_shape in itertools.groupby(rows, key=lambda row: row.shape):
+    for shape in dict.fromkeys(row.shape for row in rows):
         with modeller(shape) as each:
-            yield from ((row, each) for row in same_shape)
+            yield from ((row, each) for row in rows if row.shape == shape)
 
 
 def _table(rows: Sequence[Row], *numbers: str) -> Table:
@@ -66,7 +65,10 @@ def compare(rows: Sequence[Row], **how: bool) -> dict[Row, float]:
     for row, ratio in ratios.items():
         kind = f"{row.shape.family} {row.shape.formats}"
         part = "up to" if row.tokens <= _MOST_DECODE_TOKENS else "beyond"
-        for name in (kind, f"{kind}, {part} {_MOST_DECODE_TOKENS} tokens"):
+        names = [kind, f"{kind}, {part} {_MOST_DECODE_TOKENS} tokens"]
+        if row.shape.family == "moe" and row.tokens >= LONG_PREFILL:
+            names = [f"{kind}, long prefills apart"]
+        for name in names:
             groups.setdefault(name, []).append(ratio)
     for name, own in sorted(groups.items()):
         print(
@@ -114,11 +116,11 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("words", nargs="*", metavar="WORD", help="only shapes whose text has all of these")
     add("--grid", type=Path, default=table, metavar="CSV", help="another table")
-    add("--aiter", type=Path, metavar="DIR", help="a checkout of aiter, for FP8 and bf16 weights")
+    add("--aiter", type=Path, metavar="DIR", help="a checkout of aiter, for further rows")
     add("--tokens", type=_counts, metavar="N,N", help="in place of the table's counts")
     add("--activations", metavar="FORMAT", help="in place of the table's format")
     add("--skewed", action="store_true", help="MoE's routing by Zipf's law; MLA's lengths ragged")
-    add("--sampled", action="store_true", help="model only one XCD of a large GEMM")
+    add("--sampled", action="store_true", help="model only one XCD of a large GEMM or MoE")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--cliffs", action="store_true", help="the cost of one more token, past powers of two")
     add("--profile", action="store_true", help="as `generate.py report --profile`")
@@ -129,7 +131,8 @@ def _parser() -> argparse.ArgumentParser:
 def _run(options: argparse.Namespace) -> None:
     if not options.grid.is_file():
         raise UserError(f"there is no {options.grid}; set WAVESMITH_TEST_DATA to its folder")
-    rows = grid.read_grid(options.grid) + (read_tables(options.aiter) if options.aiter else [])
+    rows = grid.read_grid(options.grid)
+    rows += read_tables(options.aiter, rows) if options.aiter else []
     rows = grid.matching(rows, options.words)
     if not rows:
         raise UserError(f"no row of {options.grid} matches {' '.join(options.words)!r}")

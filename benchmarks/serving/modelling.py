@@ -4,12 +4,13 @@ import functools
 import hashlib
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+
+import torch
 
 from codegen import HOME
 from codegen.errors import as_toml
@@ -22,14 +23,13 @@ from codegen.runtime.launch import Launch
 from codegen.runtime.source import flatten
 from codegen.simulator import compile_kernel
 from codegen.simulator.session import Session
-from codegen.simulator.toolchain import find_toolchain
 from codegen.specs.loader import Catalog, load_specs
 
 from . import calls
 from .grid import Shape
 
-_SHARED = ("_device", "targets")
 _LARGEST_WHOLE = 1 << 35  # Beyond this many multiply-adds a GEMM may be sampled, as aiter's are.
+_MOST_WHOLE_TOKENS = 4096  # Of an MoE layer.
 
 
 @dataclass(frozen=True)
@@ -45,31 +45,41 @@ class Modeller:
     catalog: Catalog  # Of the one kernel.
     package: ModuleType
     shape: Shape
-    digest: str  # Of the generated files that decide its launches.
 
     def result(self, tokens: int, *, skewed: bool = False, sampled: bool = False) -> Result:
-        """From the cache, if the same code has been modelled by the same model."""
+        """From the cache, if the same launches have been modelled by the same model."""
 
         def work_out(folder: Path) -> Path:
-            call, estimate = self.estimate(tokens, skewed=skewed, sampled=sampled)
-            result = estimate.microseconds, estimate.bound, *call.floor()
-            (folder / "result.json").write_text(json.dumps(result))
+            _, estimate = self.estimate(tokens, skewed=skewed, sampled=sampled)
+            (folder / "result.json").write_text(json.dumps([estimate.microseconds, estimate.bound]))
             return folder / "result.json"
 
-        key = [repr((self.shape, tokens, skewed, sampled, find_toolchain())), self.digest]
-        return Result(*json.loads(cached_build("serving", key, _model(), work_out).read_text()))
+        call, lister = self._call(tokens, skewed), _Lister()
+        with self.package._runtime.use_backend(lister):
+            call.run()
+        key = [repr((self.shape, tokens, skewed, sampled and self._is_large(call, tokens)))]
+        path = cached_build("serving", key + lister.texts, _model(self.shape.family), work_out)
+        microseconds, bound = json.loads(path.read_text())
+        return Result(microseconds, bound, *call.floor())
 
     def estimate(
         self, tokens: int, *, skewed: bool = False, sampled: bool = False, profile: bool = False
     ) -> tuple[calls.Call, Estimate]:
-        call = calls.prepare(self.package, self.catalog.kernels[0].spec, self.shape, tokens, skewed)
-        recording = Recording()
-        if sampled and self.shape.family == "gemm" and call.products > _LARGEST_WHOLE:
+        call, recording = self._call(tokens, skewed), Recording()
+        if sampled and self._is_large(call, tokens):
             with self.package._runtime.use_backend(_Sampler(recording)):
                 call.run()
         else:
             recording.call(self.package, call.run)
         return call, recording.estimate(profile=profile)
+
+    def _call(self, tokens: int, skewed: bool) -> calls.Call:
+        return calls.prepare(self.package, self.catalog.kernels[0].spec, self.shape, tokens, skewed)
+
+    def _is_large(self, call: calls.Call, tokens: int) -> bool:
+        if self.shape.family == "moe":
+            return tokens > _MOST_WHOLE_TOKENS
+        return self.shape.family == "gemm" and call.products > _LARGEST_WHOLE
 
 
 @contextmanager
@@ -82,34 +92,56 @@ def modeller(shape: Shape) -> Iterator[Modeller]:
             "\n".join([f'family = "{shape.family}"', "[[kernel]]", *keys])
         )
         catalog = load_specs(specs)
-        files = render(catalog)
-        apply_changes(out, pending_changes(out, files))
-        own = [item for item in files.items() if item[0].parts[0] in (shape.family, *_SHARED)]
-        digest = hashlib.sha256(repr(own).encode()).hexdigest()
-        yield Modeller(catalog, import_package(out), shape, digest)
+        apply_changes(out, pending_changes(out, render(catalog)))
+        yield Modeller(catalog, import_package(out), shape)
 
 
-class _Sampler(Session):
-    """Runs one XCD's share of a GEMM, unless its workgroups meet at counters."""
+class _Partial(Session):
+    """A backend that leaves most of its scratch memory untouched, and so does not poison it."""
+
+    def __init__(self) -> None:
+        super().__init__(flatten, None)
+
+    def scratch(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(tuple(shape), dtype=dtype)
+
+
+class _Lister(_Partial):
+    """Runs nothing, but describes each launch: its machine code, its grid and its arguments."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.texts: list[str] = []
+
+    def run(self, launch: Launch) -> None:
+        kernel = compile_kernel(launch.source).kernel(launch.symbol)
+        code = [each.encoding for each in kernel.instructions]
+        arguments = [(a.shape, a.dtype) if isinstance(a, torch.Tensor) else a for a in launch.args]
+        sizes = kernel.descriptor.registers, kernel.lds_bytes, launch.lds_bytes
+        self.texts.append(repr((code, sizes, launch.grid, launch.block, arguments)))
+
+
+class _Sampler(_Partial):
+    """Runs one XCD's share of each product, unless its workgroups meet at counters."""
 
     def __init__(self, recording: Recording) -> None:
-        super().__init__(flatten, None)
+        super().__init__()
         self._recording = recording
 
     def run(self, launch: Launch) -> None:
-        arguments: Any = launch.args
+        arguments = launch.args
         self._recording.launch(
             *(compile_kernel(launch.source), launch.symbol, launch.grid, launch.block, arguments),
-            uniform=hasattr(arguments, "counters") and arguments.counters is None,
+            uniform=getattr(arguments, "counters", 0) is None or hasattr(arguments, "products"),
         )
 
 
 @functools.cache
-def _model() -> str:
-    """A digest of all but the kernel that a result depends on."""
+def _model(family: str) -> str:
+    """A digest of all but the launches that a result depends on."""
     folders = HOME / "codegen/model", HOME / "codegen/simulator"
     paths = [path for folder in folders for path in folder.rglob("*")]
-    paths += [*HOME.glob("codegen/families/*/inputs.py"), HOME / "codegen/targets.py"]
+    paths += [HOME / f"codegen/families/{family}/inputs.py", HOME / "codegen/targets.py"]
     paths += [Path(__file__), Path(calls.__file__)]
     texts = (path.read_bytes() for path in sorted(paths) if path.suffix in (".py", ".cpp", ".h"))
     return hashlib.sha256(b"".join(texts)).hexdigest()

@@ -1,7 +1,7 @@
-"""Rows for FP8 and bf16 weights, with the times in aiter's own tuning tables."""
+"""Rows for FP8 and bf16 weights and for long prefills, with the times in aiter's tuning tables."""
 
 import csv
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from codegen.errors import UserError
@@ -10,6 +10,7 @@ from .grid import Row, Shape
 
 _TOKENS = (16, 64, 256, 1024, 4096, 16384)
 _DECODE_TOKENS = (1, 16, 64)
+LONG_PREFILL = 16384
 
 _FP8_GEMMS = {
     "DeepSeek-R1 qkv_a": (2112, 7168),
@@ -35,7 +36,8 @@ _GEMM_COLUMNS = ("N", "K", "M")
 _MOE_COLUMNS = ("expert", "topk", "model_dim", "inter_dim", "token")
 
 
-def read_tables(checkout: Path) -> list[Row]:
+def read_tables(checkout: Path, grid: Sequence[Row] = ()) -> list[Row]:
+    """The `grid`'s experts gain a long prefill, if the table named after their model has one."""
     folder = checkout / "aiter/configs/model_configs"
     if not folder.is_dir():
         raise UserError(f"there is no {folder}; --aiter takes a checkout of ROCm/aiter")
@@ -53,6 +55,10 @@ def read_tables(checkout: Path) -> list[Row]:
         sizes = {"experts": 257, "top_k": 9, "hidden": 7168, "intermediate": intermediate}
         shape = Shape("moe", model, tuple(sizes.items()), "fp8", "fp8")
         rows += (Row(shape, m, times.get((*sizes.values(), m))) for m in counts)
+    for shape in dict.fromkeys(row.shape for row in grid if row.shape.family == "moe"):
+        times = _best_times(folder, f"{shape.model}_tuned_fmoe", _MOE_COLUMNS)
+        if time := times.get((*dict(shape.sizes).values(), LONG_PREFILL)):
+            rows.append(Row(shape, LONG_PREFILL, time))
     return rows
 
 

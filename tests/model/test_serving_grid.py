@@ -1,13 +1,12 @@
 """`python -m benchmarks.serving`, on a table written here."""
 
-import dataclasses
-
 import pytest
 
 from benchmarks.serving import calls, grid, modelling
 from benchmarks.serving.__main__ import main
 from benchmarks.serving.tuning_tables import read_tables
 from codegen.errors import UserError
+from codegen.simulator.code_object import Kernel
 
 TABLE = """\
 family,model,n,k,experts,top_k,hidden,intermediate,activations,tokens,aiter_us
@@ -49,6 +48,16 @@ def test_aiters_tables_give_the_best_time_on_an_mi355x(tmp_path):
     assert all(calls.is_covered(row.shape) for row in rows)
 
 
+def test_aiters_tables_give_the_grids_experts_a_long_prefill(table):
+    folder = table.parent / "aiter/configs/model_configs"
+    folder.mkdir(parents=True)
+    text = "cu_num,token,expert,topk,model_dim,inter_dim,us\n256,16384,8,2,128,64,70"
+    (folder / "other_tuned_fmoe.csv").write_text(text)
+    rows = grid.read_grid(table)
+    timed = [row for row in read_tables(table.parent, rows) if row.aiter_us]
+    assert timed == [grid.Row(rows[1].shape, 16384, 70)]
+
+
 def test_the_sweep_compares_a_count_with_the_next(table, capsys):
     main(["tiny", "--cliffs", "--tokens", "4"])
     out = capsys.readouterr().out
@@ -60,9 +69,10 @@ def test_only_results_of_the_same_code_and_model_are_reused(table, monkeypatch):
         first = modeller.result(4)
         monkeypatch.setattr(modelling.Modeller, "estimate", None)
         assert modeller.result(4) == first
-        with pytest.raises(TypeError):
-            dataclasses.replace(modeller, digest="other code").result(4)
-        monkeypatch.setattr(modelling, "_model", lambda: "another model")
+        with monkeypatch.context() as patch, pytest.raises(TypeError):
+            patch.setattr(Kernel, "instructions", property(lambda _: ()))
+            modeller.result(4)
+        monkeypatch.setattr(modelling, "_model", lambda _: "another model")
         with pytest.raises(TypeError):
             modeller.result(4)
 
