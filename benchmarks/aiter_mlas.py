@@ -20,7 +20,6 @@ from .aiter_gemms import as_aiter_times
 _MOST_SPLITS = 32  # in aiter's own benchmark
 _BLOCK = 16  # tokens, at multiples of which aiter cuts a request
 _BLOCKS_PER_START = 16  # what aiter's scheduler charges for starting on a request
-_LARGEST_WHOLE = 1 << 17  # tokens; beyond it only a sample of the workgroups is simulated
 
 Piece = tuple[int, int | None, int, int]  # request, split, first slot, end slot
 
@@ -55,7 +54,6 @@ def run_persistent_mla(
     *,
     lengths: Sequence[int] | None = None,
     indices: torch.Tensor | None = None,
-    uniform: bool = False,
 ) -> torch.Tensor:
     """Both launches of aiter's benchmark, on scattered slots. reduce.hip is the second."""
     lengths = lengths or [len(kv) // len(q)] * len(q)
@@ -68,7 +66,7 @@ def run_persistent_mla(
         [(r, None if split is None else next(places) - r * splits, a, b) for r, split, a, b in own]
         for own in pieces
     ]
-    options = {"name": name, "splits": splits, "pieces": pieces, "uniform": uniform}
+    options = {"name": name, "splits": splits, "pieces": pieces}
     indices = randn(len(kv)).argsort() if indices is None else indices
     out, partials, lse = _first_stage(recording, q, kv, lengths, indices, **options)
     counts = torch.tensor(requests, dtype=torch.int32).bincount(minlength=batch)
@@ -131,7 +129,8 @@ class Mla:
         recording, tokens = Recording(), self.batch * self.kv_len
         q = torch.empty(self.batch, self.heads, aiter_mla.WIDTH, dtype=FP8)
         kv = torch.empty(tokens, 1, aiter_mla.WIDTH, dtype=FP8)
-        run_persistent_mla(recording, self.name, q, kv, uniform=tokens > _LARGEST_WHOLE)
+        # Every workgroup runs: after a sample, the others' partials would seem to come from HBM.
+        run_persistent_mla(recording, self.name, q, kv)
         return recording
 
     def microseconds(self, recording: Recording, hardware: Hardware) -> float:
