@@ -1,7 +1,7 @@
 """How a result is compared with its reference."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,17 @@ class Measurement:
     @property
     def passed(self) -> bool:
         return self.error <= self.limit  # False for NaN.
+
+
+def in_slices(
+    function: Callable[..., torch.Tensor], weights: torch.Tensor, scales: torch.Tensor
+) -> torch.Tensor:
+    """Joins the columns that `function` makes of a few rows of weights and their scales.
+
+    A whole matrix in float64 is large, and a CPU is several times faster on what fits its cache.
+    """
+    rows = 128 if weights.is_cpu else 8192
+    return torch.cat(list(map(function, weights.split(rows), scales.split(rows))), dim=1)
 
 
 def relative_l2(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -3,6 +3,7 @@
 `python -m tests.conformance.coverage` rewrites the list in docs/conformance.md.
 """
 
+import functools
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from codegen.simulator import compile_kernel
+from codegen.simulator.toolchain import find_toolchain
 from tests.isa.features import features
 from tests.isa.tables import ROWS
 
@@ -32,6 +34,11 @@ def for_each_generated_source(function):
 
 
 def used_by_generated_kernels():
+    return _used_under(find_toolchain())
+
+
+@functools.cache
+def _used_under(_toolchain):
     def texts(source):
         code = compile_kernel(source)
         return {one.text for symbol in code.symbols for one in code.kernel(symbol).instructions}

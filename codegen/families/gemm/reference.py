@@ -5,8 +5,7 @@ from collections.abc import Callable
 import torch
 
 from ...harness import fp8, mxfp4
-
-_ROWS_AT_ONCE = 2048
+from ...harness.accuracy import in_slices
 
 
 def mxfp4_gemm_reference(
@@ -50,6 +49,5 @@ def _product(
     dequantize: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
     bias: torch.Tensor | None,
 ) -> torch.Tensor:
-    parts = zip(b.split(_ROWS_AT_ONCE), row_scales.split(_ROWS_AT_ONCE), strict=True)
-    product = torch.cat([activations @ dequantize(*part).T for part in parts], dim=1)
+    product = in_slices(lambda *part: activations @ dequantize(*part).T, b, row_scales)
     return product if bias is None else product + bias.double()

@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 
 from ...arithmetic import round_up
 from ...harness import fp8
+from ...harness.accuracy import in_slices
 from ...harness.mxfp4 import BLOCK, dequantize
 from ..quant.reference import mxfp4_quantize_reference
 
@@ -134,4 +135,6 @@ def _linear(
     if layout == "shuffled":
         tiles = scales.view(rows // 32, round_up(blocks, 8) // 8, 4, 16, 2, 2)
         scales = tiles.permute(0, 5, 3, 1, 4, 2).reshape(rows, -1)[:, :blocks]
-    return values @ dequantize(codes, scales)[:, : values.shape[1]].T
+    return in_slices(
+        lambda *part: values @ dequantize(*part)[:, : values.shape[1]].T, codes, scales
+    )
