@@ -135,7 +135,13 @@ def test_the_readmes_diff_is_what_its_spec_generates(tmp_path):
     assert {line[1:] for line in diff.splitlines()} <= lines
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)# ]+)[)#]", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)# ]*)#?([^) ]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists() and (not anchor or anchor in anchors(path)), f"{target}#{anchor}"

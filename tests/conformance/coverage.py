@@ -6,6 +6,7 @@
 import functools
 import os
 import re
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -63,7 +64,8 @@ def current_document():
         f"The generated kernels use {len(used)} instructions and modifiers. Outside binaries "
         f"execute {len(used) - len(rest)} of them.\nThese rest on the pseudocode alone:\n\n"
     )
-    text = summary + "".join(f"- `{feature}`\n" for feature in rest)
+    listed = textwrap.fill(", ".join(rest), 96, initial_indent=" " * 4, subsequent_indent=" " * 4)
+    text = f"{summary}{listed}\n\n"
     return _LIST.sub(lambda _: text, DOCUMENT.read_text())
 
 
