@@ -1,6 +1,5 @@
 """The `show` command: one kernel as one text in reading order, or as machine code."""
 
-import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,7 +50,4 @@ def _find(sources: Sequence[Source], name: str, target: str) -> Source:
 
 def _declares(source: Source, symbol: str) -> bool:
     """Whether it has an entry point of that name, other than one named after the kernel itself."""
-    text = source.path.read_text(encoding="utf-8")
-    return symbol.startswith(f"{source.name}_") and bool(
-        re.search(rf"\b{re.escape(symbol)}\(", text)
-    )
+    return symbol.startswith(f"{source.name}_") and f"{symbol}(" in amalgamate([source.path])

@@ -1,6 +1,10 @@
+import re
 import subprocess
+from pathlib import Path
 
-from codegen.output.amalgamation import HEADING
+import pytest
+
+from codegen.output.amalgamation import HEADING, amalgamate
 from codegen.simulator.compiler import compile_text
 
 
@@ -33,3 +37,14 @@ def test_a_bad_name_gets_the_nearest(repository):
     }.items():
         result = repository.run(*arguments)
         assert result.status == 2 and message in result.err
+
+
+@pytest.mark.parametrize("family", ["gemm", "moe"])
+def test_shared_entry_points_read_as_if_they_stood_in_the_kernels_file(family):
+    source = min(Path(__file__).parents[2].glob(f"generated/{family}/gfx950/{family}_*.hip"))
+    text = amalgamate([source])
+    own = text[text.index(f"{HEADING}templates/{family}/kernel.hip.j2") :]
+    templates = {line.rpartition("/")[2] for line in own.splitlines() if HEADING in line}
+    assert templates == {"kernel.hip.j2", "entries.hpp.j2"}
+    assert own.count("\nnamespace ") == 1 and own.count(f"\n{source.stem}_") >= 7
+    assert not re.search("WS_NAME|WS_ENTRY|#if", own)
