@@ -1,8 +1,6 @@
 """Whole-number arithmetic that plans share."""
 
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+from .runtime.limits import ceil_div as ceil_div
 
 
 def round_up(a: int, multiple: int) -> int:

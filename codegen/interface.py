@@ -5,12 +5,12 @@ tile_tokens = { value = 64, type = "u32", means = "Cached tokens that a stage ho
 
 [entries.decode]       # The parameters, in order: C++'s list, and Python's DecodeArguments
 q = "const u8*"
-cache = "..."          # Stands for those of [groups.cache], which several entries share
+cache = "..."          # Stands for those of [groups.cache], or else of [entries.cache]
 """
 
 import functools
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from . import TEMPLATES
@@ -42,13 +42,12 @@ def interface(folder: str) -> Interface:
     """That of `templates/<folder>/`."""
     document = tomllib.loads((TEMPLATES / folder / "interface.toml").read_text(encoding="utf-8"))
     constants = {name: Constant(**keys) for name, keys in document.get("constants", {}).items()}
-    groups, entries = document.get("groups", {}), document.get("entries", {})
-    spliced = {name: _spliced(parameters, groups) for name, parameters in entries.items()}
-    return Interface(document["namespace"], constants, spliced)
+    entries = document.get("entries", {})
+    lists = entries | document.get("groups", {})
 
+    def spliced(parameters: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+        for name, kind in parameters.items():
+            yield from spliced(lists[name]) if kind == "..." else [(name, kind)]
 
-def _spliced(parameters: Mapping[str, str], groups: Mapping[str, dict[str, str]]) -> dict[str, str]:
-    spliced: dict[str, str] = {}
-    for name, kind in parameters.items():
-        spliced |= groups[name] if kind == "..." else {name: kind}
-    return spliced
+    whole = {name: dict(spliced(parameters)) for name, parameters in entries.items()}
+    return Interface(document["namespace"], constants, whole)

@@ -7,7 +7,7 @@ only numbers, flags and their own strings, so no text from a spec reaches a temp
 import dataclasses
 import difflib
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -43,6 +43,20 @@ class Integer:
         if not self.minimum <= value <= self.maximum or value % self.multiple_of:
             raise Invalid(f"use {self.expected}")
         return value
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A kind that one test tells. `convert` may still raise Invalid, for a part of the value."""
+
+    expected: str
+    accepts: Callable[[Any], object]
+    convert: Callable[[Any], Any] = lambda value: value
+
+    def parse(self, value: object) -> Any:
+        if not self.accepts(value):
+            raise Invalid(f"use {self.expected}")
+        return self.convert(value)
 
 
 class Flag:

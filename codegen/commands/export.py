@@ -1,7 +1,6 @@
 """The `export` command: writes a submission for one of GPU MODE's leaderboards."""
 
 import math
-import os
 import sys
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from ..export.tasks import TASKS, Task
 from ..harness.machine import SIMULATOR, Machine, find_machine
 from ..simulator import Fault, ToolchainError
 from ..simulator.toolchain import find_toolchain
+from ..specs.files import write_whole
 from ..specs.loader import Catalog
 
 
@@ -26,10 +26,9 @@ def export(catalog: Catalog, out: Path, leaderboard: str, output: Path, run: boo
     if run and not _check(submission, task, find_machine(catalog)):
         print(f"The check failed, so {output} was not written.")
         return False
-    content = submission.text.encode()
-    _write(output, content)
+    _write(output, submission.text)
     note = "" if submission.has_comments else ", without the kernels' comments, which do not fit"
-    print(f"wrote {output} ({len(content) / 1000:.0f} KB{note})")
+    print(f"wrote {output} ({len(submission.text) / 1000:.0f} KB{note})")
     return True
 
 
@@ -40,12 +39,8 @@ def _compile(submission: Submission) -> None:
         print(f"warning: the submission was not compiled: {error}", file=sys.stderr)
         return
     compile_kernels(submission)
-    if compile_launcher(submission):
-        print(f"Compiled for gfx950 with {version}.")
-    else:
-        print(
-            f"Compiled for gfx950 with {version}, but for the launcher: HIP's headers are absent."
-        )
+    but = "" if compile_launcher(submission) else ", but for the launcher: HIP's headers are absent"
+    print(f"Compiled for gfx950 with {version}{but}.")
 
 
 def _check(submission: Submission, task: Task, machine: Machine) -> bool:
@@ -67,16 +62,11 @@ def _check(submission: Submission, task: Task, machine: Machine) -> bool:
     return all(each.passed for each in measurements)
 
 
-def _write(path: Path, content: bytes) -> None:
-    if path.exists() and not path.is_file():  # Such as /dev/stdout.
-        path.write_bytes(content)
-        return
-    path = path.resolve()
-    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+def _write(path: Path, text: str) -> None:
     try:
-        temporary.write_bytes(content)
-        temporary.replace(path)
+        if path.exists() and not path.is_file():  # Such as /dev/stdout.
+            path.write_bytes(text.encode())
+        else:
+            write_whole(path.resolve(), text, makes_folders=False)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        temporary.unlink(missing_ok=True)

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from ..family import Kernel
 from ..harness.machine import find_machine
-from ..output.render import render
-from ..output.writer import apply_changes, pending_changes
+from ..output.writer import write_package
 from ..specs.loader import Catalog, load_specs
 from ..specs.records import MODELLED, Record, read_records, records_path, write_records
 from ..specs.selection import matching_files, select_benchmarks
@@ -35,9 +34,7 @@ def tune(catalog: Catalog, out: Path, name_filter: str, events: bool = False) ->
         files = matching_files(kernel, name_filter)
         home = next(file for file in files if any(w.benchmark for w in kernel.workloads[file]))
         _store(catalog, kernel, home, Record(winner.hints, origin, round(winner.microseconds, 2)))
-        apply_changes(
-            out, pending_changes(out, render(load_specs(catalog.folder, catalog.families)))
-        )
+        write_package(load_specs(catalog.folder, catalog.families), out)
         _show(winner.hints, f"recorded in {records_path(catalog.folder / home)}")
     return not failures
 

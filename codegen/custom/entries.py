@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
-from ..schema import Choice, Dtype, Flag, Integer, Invalid
-from .formula import Formula, FormulaKind, Formulas
+from ..schema import Checked, Choice, Dtype, Flag, Integer, Invalid
+from .formula import Formula, FormulaKind
 
 
 class Element(NamedTuple):
@@ -42,24 +42,19 @@ class Text:
         return text
 
 
-@dataclass(frozen=True)
-class _Number:
-    minimum: float = -math.inf
-    expected = "a finite number"
-
-    def parse(self, value: Any) -> float:
-        if type(value) not in (int, float) or not abs(value) < 3e38:
-            raise Invalid(f"use {self.expected}, without quotes")
-        if value < self.minimum:
-            raise Invalid(f"use at least {self.minimum}")
-        return float(value)
+def _number(value: Any, minimum: float = -math.inf) -> float:
+    if type(value) not in (int, float) or not abs(value) < 3e38:
+        raise Invalid("use a finite number, without quotes")
+    if value < minimum:
+        raise Invalid(f"use at least {minimum}")
+    return float(value)
 
 
 class _NumberOrFlag:
     expected = "a finite number, or true or false"
 
     def parse(self, value: object) -> float:
-        return value if isinstance(value, bool) else _Number().parse(value)
+        return value if isinstance(value, bool) else _number(value)
 
 
 class _Tolerance:
@@ -67,7 +62,7 @@ class _Tolerance:
 
     def parse(self, value: object) -> dict[str, float]:
         table = value if isinstance(value, dict) else dict.fromkeys(ELEMENTS, value)
-        return {str(DTYPE.parse(dtype)): _Number(0).parse(one) for dtype, one in table.items()}
+        return {str(DTYPE.parse(dtype)): _number(one, minimum=0) for dtype, one in table.items()}
 
 
 class _DtypeFormula:
@@ -87,22 +82,22 @@ class _DtypeFormula:
             raise Invalid(f"use {self.expected}") from None
 
 
-class _Sizes:
-    expected = "a table of sizes, such as { tokens = 300 }"
+def _formulas(lengths: range) -> Checked:
+    return Checked(
+        f'a list of {lengths[0]} to {lengths[-1]} sizes, such as ["rows", 8]',
+        lambda value: isinstance(value, list) and len(value) in lengths,
+        lambda value: tuple(map(FormulaKind().parse, value)),
+    )
 
-    def parse(self, value: object) -> dict[str, int]:
-        if not isinstance(value, dict):
-            raise Invalid(f"use {self.expected}")
-        return {name: Integer(0).parse(size) for name, size in value.items()}
 
-
-class _Names:
-    expected = 'a list of names, such as ["x", "x_stride0"]'
-
-    def parse(self, value: object) -> tuple[str, ...]:
-        if not isinstance(value, list) or not all(isinstance(one, str) for one in value):
-            raise Invalid(f"use {self.expected}")
-        return tuple(value)
+_SIZES = Checked(
+    "a table of sizes, such as { tokens = 300 }", lambda value: isinstance(value, dict)
+)
+_NAMES = Checked(
+    'a list of names, such as ["x", "x_stride0"]',
+    lambda value: isinstance(value, list) and all(isinstance(one, str) for one in value),
+    tuple,
+)
 
 
 @dataclass(frozen=True)
@@ -133,7 +128,7 @@ class Tensor:
     """As `[scratch]` declares it."""
 
     dtype: Annotated[Formula, _DtypeFormula()]
-    shape: Annotated[tuple[Formula, ...], Formulas(range(9))]
+    shape: Annotated[tuple[Formula, ...], _formulas(range(9))]
     doc: Annotated[str, Text()] = ""
 
     @property
@@ -188,14 +183,14 @@ class Variant:
     """An entry point. A call takes the first whose `when` holds."""
 
     when: Annotated[Formula | None, FormulaKind()] = None
-    verify: Annotated[Mapping[str, int] | None, _Sizes()] = None  # Sizes that reach it.
+    verify: Annotated[Mapping[str, int] | None, _SIZES] = None  # Sizes that reach it.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
-    grid: Annotated[tuple[Formula, ...], Formulas(range(1, 4))]
+    grid: Annotated[tuple[Formula, ...], _formulas(range(1, 4))]
     threads: Annotated[Formula, FormulaKind()]
     lds_bytes: Annotated[Formula, FormulaKind()] = Formula("0")  # noqa: RUF009
     counters: Annotated[Formula | None, FormulaKind()] = None
-    urgent: Annotated[tuple[str, ...], _Names()] = ()
+    urgent: Annotated[tuple[str, ...], _NAMES] = ()
     starts_early: Annotated[bool, Flag()] = False

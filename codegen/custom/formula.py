@@ -4,12 +4,12 @@ import ast
 import functools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from types import CodeType
 from typing import Any, NamedTuple
 
 from ..runtime.limits import FUNCTIONS
 from ..schema import Invalid
 
+_compile = functools.cache(compile)
 _LONGEST = 300
 _ORDERS = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
@@ -35,7 +35,8 @@ class Formula:
         return tuple(dict.fromkeys(use.name for use in self.uses if use.name))
 
     def value(self, values: Mapping[str, object]) -> Any:
-        return eval(_compiled(self.text), {"__builtins__": FUNCTIONS}, dict(values))
+        code = _compile(self.text, "<formula>", "eval")
+        return eval(code, {"__builtins__": FUNCTIONS}, dict(values))
 
     def evaluate(self, values: Mapping[str, object]) -> int:
         return int(self.value(values))
@@ -68,25 +69,6 @@ class FormulaKind:
             return Formula(ast.unparse(tree), tuple(dict.fromkeys(uses)))
         except (SyntaxError, ValueError):
             raise Invalid(f"use {self.expected}") from None
-
-
-@dataclass(frozen=True)
-class Formulas:
-    lengths: range
-
-    @property
-    def expected(self) -> str:
-        return f'a list of {self.lengths[0]} to {self.lengths[-1]} sizes, such as ["rows", 8]'
-
-    def parse(self, value: object) -> tuple[Formula, ...]:
-        if not isinstance(value, list) or len(value) not in self.lengths:
-            raise Invalid(f"use {self.expected}")
-        return tuple(map(FormulaKind().parse, value))
-
-
-@functools.cache
-def _compiled(text: str) -> CodeType:
-    return compile(text, "<formula>", "eval")
 
 
 def _uses(*nodes: ast.expr) -> Iterator[Use]:

@@ -2,10 +2,9 @@
 
 import dataclasses
 import functools
-import importlib.util
+import importlib
 import inspect
 import math
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,6 +19,7 @@ from ..harness.accuracy import Measurement
 from ..harness.benchmark import Benchmark
 from ..harness.guard import writable
 from ..harness.machine import on_device
+from ..harness.package import import_file
 from ..simulator import Fault, ToolchainError, simulate
 from ..targets import Target
 from .comparison import compare, compare_mutated, poisoned, spread_out, writes_around
@@ -201,11 +201,7 @@ def _import_reference(path: Path) -> ModuleType:
     """A user's becomes a package, so that it can import its neighbours relatively."""
     if path.name != "reference.py":
         return importlib.import_module(f"..references.{path.stem}", __package__)
-    name, file = f"_wavesmith_reference_{len(sys.modules)}", path.parent.resolve() / path.name
-    spec = importlib.util.spec_from_file_location(name, file, submodule_search_locations=[])
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = import_file(path.parent.resolve() / path.name)
     if not hasattr(module, "reference"):
         raise UserError(f"{path} must define the function `reference`")
     return module

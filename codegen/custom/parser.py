@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import ABSENT
 from ..runtime.limits import FUNCTIONS
-from ..schema import Choice, Flag, Integer, Invalid, Kind
+from ..schema import Checked, Choice, Flag, Integer, Kind
 from ..specs.tables import TableReader
 from .consistency import faults
 from .entries import DTYPE, Input, Launch, Output, Scalar, Tensor, Text, Variable, Variant
@@ -38,25 +38,22 @@ def name_objection(name: str) -> str | None:
     return "this name is reserved; choose another" if name in _RESERVED else None
 
 
-class _Label:
-    expected = "lower-case letters, digits and underscores, or nothing between the quotes"
-
-    def parse(self, value: object) -> str:
-        if not isinstance(value, str) or not re.fullmatch("[a-z0-9_]*", value):
-            raise Invalid(f"use {self.expected}")
-        return value
+def _are_choices(values: object) -> bool:
+    if not isinstance(values, list) or not values:
+        return False
+    are_words = all(isinstance(one, str) and re.fullmatch("[a-z0-9_]+", one) for one in values)
+    return are_words or all(type(one) is int and 0 <= one < 2**31 for one in values)
 
 
-class _Choices:
-    expected = "a list of whole numbers, or of words in lower-case letters, digits and underscores"
-
-    def parse(self, value: object) -> Choice:
-        if isinstance(value, list) and value:
-            if all(type(item) is int and 0 <= item < 2**31 for item in value):
-                return Choice(*value)
-            if all(isinstance(item, str) and re.fullmatch("[a-z0-9_]+", item) for item in value):
-                return Choice(*value)
-        raise Invalid(f"use {self.expected}")
+_CHOICES = Checked(
+    "a list of whole numbers, or of words in lower-case letters, digits and underscores",
+    _are_choices,
+    lambda values: Choice(*values),
+)
+_LABEL = Checked(
+    "lower-case letters, digits and underscores, or nothing between the quotes",
+    lambda value: isinstance(value, str) and re.fullmatch("[a-z0-9_]*", value),
+)
 
 
 class _DtypeChoices(Choice):
@@ -132,7 +129,7 @@ class ManifestParser(TableReader):
         }
 
     def _parameter(self, key: str, table: Any) -> Variable | None:
-        return self._variable(key, table, label=_Label(), given_by=Text())
+        return self._variable(key, table, label=_LABEL, given_by=Text())
 
     def _size(self, key: str, table: Any) -> Variable | None:
         names_input = isinstance(table, dict) and isinstance(table.get("required"), str)
@@ -153,7 +150,7 @@ class ManifestParser(TableReader):
         kind: Integer | Choice | Flag | None
         if "choices" in table:
             self._reject_unknown(f"{key}.", table, ["choices", "default", *extras])
-            kind = self._value(f"{key}.choices", table["choices"], _Choices())
+            kind = self._value(f"{key}.choices", table["choices"], _CHOICES)
         elif isinstance(default, bool):
             self._reject_unknown(f"{key}.", table, ["default", *extras])
             kind = Flag()

@@ -8,9 +8,8 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..output.writer import write_whole
 from ..schema import Invalid
-from ..specs.files import read_text
+from ..specs.files import read_text, write_whole
 from .coverage import Coverage
 from .engine import Call, Engine
 from .model import Model

@@ -4,12 +4,12 @@ import ctypes
 import importlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 from ..errors import UserError
 from ..runtime.launch import Launch
-from ..runtime.recording import Allocation, Recording
+from ..runtime.recording import Allocation, Recording, Rehearsal
 from ..targets import DEFAULT_TARGET
 from .tasks import Call, Task
 
@@ -55,7 +55,7 @@ def _record(package: ModuleType, task: Task, call: Call) -> Recording:
     def dispatch(*tensors: object) -> object:
         return dispatcher(**dict(zip(call.tensors, tensors, strict=True)), **call.options)
 
-    device = SimpleNamespace(target=DEFAULT_TARGET.name, compute_units=DEFAULT_TARGET.compute_units)
+    device = Rehearsal(DEFAULT_TARGET.name, DEFAULT_TARGET.compute_units)
     try:
         with package._runtime.use_backend(device):
             return record(dispatch, list(call.tensors.values()))

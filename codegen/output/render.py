@@ -90,10 +90,7 @@ class _Renderer:
             if source.suffix in (".py", ".cpp"):
                 path = PurePosixPath("_runtime", source.name)
                 yield self._copy(source, path, f"codegen/runtime/{source.name}")
-        yield from self._python("_aiter")
-        shadowed = [family.name for family in families if family.shadows]
-        path = PurePosixPath("_aiter", "built_in.py")
-        yield self._render("_aiter/built_in.py.j2", path, shadowed=shadowed)
+        yield from self._python("_aiter", shadowed=[one.name for one in families if one.shadows])
         yield from self._python("_device")
         for target in self.targets:
             # Users' kernels may include these two.
@@ -121,19 +118,20 @@ class _Renderer:
         match path.with_suffix("").parts:
             case (family, target, name, *variant) if target in targets:
                 if (TEMPLATES / (template := f"{family}/{name}.hpp.j2")).is_file():
-                    context = {"target": targets[target], "variant": "/".join(variant)}
-                    return self._render(
-                        template, path, (), family=self.catalog.families[family], **context
-                    )
+                    context = {"family": self.catalog.families[family], "target": targets[target]}
+                    return self._render(template, path, (), variant="/".join(variant), **context)
         return None
 
     def attributes(self) -> File:
         path = PurePosixPath(".gitattributes")
         return self._render("gitattributes.j2", path, copies=sorted(self.copies))
 
-    def _python(self, folder: str) -> Iterator[File]:
+    def _python(self, folder: str, **context: Any) -> Iterator[File]:
         for source in sorted((TEMPLATES / folder).glob("[!.]*.py")):
             yield self._copy_template(PurePosixPath(folder, source.name))
+        for source in sorted((TEMPLATES / folder).glob("[!.]*.py.j2")):
+            path = PurePosixPath(folder, source.stem)
+            yield self._render(f"{path}.j2", path, **context)
         if (TEMPLATES / folder / "interface.toml").is_file():
             yield self._interface(PurePosixPath(folder, "interface.py"))
 
@@ -142,26 +140,22 @@ class _Renderer:
         return _finish(path, text, f"templates/{path.with_suffix('.toml')}")
 
     def _family(self, family: Family, kernels: list[Kernel]) -> Iterator[File]:
-        folder = PurePosixPath(family.name)
-        context = {"family": family, "targets": self.targets, "kernels": kernels}
-        yield from self._python(family.name)
+        yield from self._python(family.name, family=family, targets=self.targets, kernels=kernels)
         if family.records:
             yield self._table(family, kernels, [kernel.plan.row for kernel in kernels])
-        for source in sorted((TEMPLATES / family.name).glob("[!.]*.j2")):
-            template, name = f"{family.name}/{source.name}", source.stem
-            if name == "kernel.hip":
-                yield from (self._kernel(template, folder, kernel) for kernel in kernels)
-            elif name.endswith(".py"):
-                yield self._render(template, folder / name, (), **context)
-            elif name.endswith(".hip"):
-                for target in self.targets:
-                    path = folder / target.name / name
-                    yield self._render(template, path, family=family, target=target)
+        yield from (self._kernel(kernel, plan=kernel.plan) for kernel in kernels)
+        for source in sorted((TEMPLATES / family.name).glob("[!.]*.hip.j2")):
+            for target in self.targets if source.name != "kernel.hip.j2" else ():
+                path = PurePosixPath(family.name, target.name, source.stem)
+                yield self._render(
+                    f"{family.name}/{source.name}", path, family=family, target=target
+                )
 
-    def _kernel(self, template: str, folder: PurePosixPath, kernel: Kernel) -> File:
-        path = folder / kernel.target.name / f"{kernel.name}.hip"
-        context = {"spec": kernel.spec, "plan": kernel.plan, "target": kernel.target}
-        return self._render(template, path, list(kernel.workloads), **context)
+    def _kernel(self, kernel: Kernel, **context: object) -> File:
+        family, target = kernel.family.name, kernel.target
+        path = PurePosixPath(family, target.name, f"{kernel.name}.hip")
+        context |= {"spec": kernel.spec, "target": target}
+        return self._render(f"{family}/kernel.hip.j2", path, list(kernel.workloads), **context)
 
     def _custom_family(self, family: CustomFamily, kernels: list[Kernel]) -> Iterator[File]:
         folder, manifest = PurePosixPath(family.name), family.manifest
@@ -179,22 +173,21 @@ class _Renderer:
             before, bodies = self._draft(family, kernel)
             code += before + bodies
             takes.append(named_arguments(manifest, headers + before, bodies))
-            path = folder / kernel.target.name / f"{kernel.name}.hip"
             types = {name: manifest.cpp_type(name, vars(kernel.spec)) for name in takes[-1]}
             if is_ours(family.folder) and "using namespace ws;" in before:
                 # A user's keep the prefix, since they may have an `i64` of their own.
                 types = {name: kind.replace("ws::", "") for name, kind in types.items()}
-            context = _kernel_context(kernel, self._signatures(family, kernel, types))
-            yield self._render(f"{folder}/kernel.hip.j2", path, list(kernel.workloads), **context)
+            signatures = self._signatures(family, kernel, types)
+            yield self._kernel(kernel, **_kernel_context(kernel, signatures))
         arguments = [name for name in manifest.arguments if any(name in one for one in takes)]
         rows = [
             kernel.plan.row._replace(omits=tuple(name for name in arguments if name not in taken))
             for kernel, taken in zip(kernels, takes, strict=True)
         ]
         yield self._table(family, kernels, rows)
-        context = {"manifest": manifest, "alignments": alignments(manifest, code)}
+        facts = dict(manifest=manifest, arguments=arguments, alignments=alignments(manifest, code))
         for name in ("__init__.py", "dispatcher.py"):
-            yield self._render(f"custom/{name}.j2", folder / name, arguments=arguments, **context)
+            yield self._render(f"custom/{name}.j2", folder / name, (), **facts)
 
     def _draft(self, family: CustomFamily, kernel: Kernel) -> tuple[str, str]:
         """A kernel's text before its first signature, and the rest without signatures."""

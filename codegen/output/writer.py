@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ..errors import UserError
+from ..specs.loader import Catalog
 from .banner import is_stamped
+from .render import render
 
 _BANNER_BYTES = 512
 _ATTRIBUTES = PurePosixPath(".gitattributes")
@@ -30,6 +32,10 @@ class Change:
     def diff(self) -> str:
         old, new = ((text or "").splitlines(keepends=True) for text in (self.old, self.new))
         return "".join(difflib.unified_diff(old, new, f"a/{self.path}", f"b/{self.path}"))
+
+
+def write_package(catalog: Catalog, out: Path) -> None:
+    apply_changes(out, pending_changes(out, render(catalog)))
 
 
 def pending_changes(out: Path, files: Mapping[PurePosixPath, str]) -> list[Change]:
@@ -127,14 +133,3 @@ def _remove(out: Path, path: PurePosixPath) -> None:
     with contextlib.suppress(OSError):  # A folder that still holds something stays.
         for parent in path.parents[:-1]:
             (out / parent).rmdir()
-
-
-def write_whole(path: Path, text: str) -> None:
-    """Others see all of the file or none, even if several write it at once."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{path.name}.{os.urandom(8).hex()}")
-    try:
-        aside.write_text(text, encoding="utf-8")
-        aside.replace(path)
-    finally:
-        aside.unlink(missing_ok=True)

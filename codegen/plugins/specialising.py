@@ -2,17 +2,16 @@
 
 import hashlib
 import importlib
-import importlib.util
 import threading
 import tomllib
 from pathlib import Path
 
 from ..errors import SpecError
 from ..family import discover_families
-from ..harness.package import import_package
+from ..harness.package import import_file, import_package
 from ..output.render import render
-from ..output.writer import write_whole
 from ..runtime.cache import cache_root
+from ..specs.files import write_whole
 from ..specs.loader import Catalog, load_specs
 from ..specs.parser import Parser
 
@@ -50,11 +49,9 @@ class Specialiser:
     def _adopt(self, other: Path, family: str) -> None:
         """Takes over another package's table. Importing all of it would cost a second runtime,
         with workspaces of its own on the GPU."""
-        name = f"{self.package.__name__}.{family}.kernels"
-        spec = importlib.util.spec_from_file_location(name, other / family / "kernels.py")
-        assert spec is not None and spec.loader is not None
-        spec.loader.exec_module(table := importlib.util.module_from_spec(spec))
-        ours = importlib.import_module(name).KERNELS.by_target
+        parent = f"{self.package.__name__}.{family}"
+        table = import_file(other / family / "kernels.py", parent)
+        ours = importlib.import_module(".kernels", parent).KERNELS.by_target
         for target, kernels in table.KERNELS.by_target.items():
             ours.setdefault(target, []).extend(kernels)
 

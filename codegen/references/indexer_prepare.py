@@ -3,7 +3,7 @@
 import torch
 
 from ..harness import fp8
-from . import indexer_cache, indexer_write
+from . import indexer_cache, indexer_write, mla_rope_cache
 
 ROTATED = 64  # The first channels.
 
@@ -56,9 +56,5 @@ def reference(
 
 
 def rotate(x: torch.Tensor, turns: torch.Tensor, neox: bool) -> torch.Tensor:
-    first, second = slice(0, ROTATED, 2), slice(1, ROTATED, 2)
-    if neox:
-        first, second = slice(0, ROTATED // 2), slice(ROTATED // 2, ROTATED)
-    pairs, x = torch.complex(x[..., first], x[..., second]) * turns, x.clone()
-    x[..., first], x[..., second] = pairs.real, pairs.imag
-    return x.bfloat16()
+    turned = mla_rope_cache.rotate(x[..., :ROTATED], turns, neox)
+    return torch.cat([turned, x[..., ROTATED:]], -1).bfloat16()

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 
 import torch
 
 from ..family import Kernel, Workload
 from ..harness.package import import_package
 from ..model import estimate
+from ..runtime.recording import Rehearsal
 from ..specs.selection import distinct_sizes
 from ..targets import GFX950
 from .differences import Difference, Side
@@ -60,23 +61,9 @@ def _model_call(
 ) -> None:
     cpu = torch.device("cpu")
     call = kernel.family.benchmark().prepare(package, kernel.spec, workload, cpu).call
-    if sides.keys() & _dry_run(package, call):
+    with package._runtime.use_backend(dry_run := Rehearsal(GFX950.name, GFX950.compute_units)):
+        call()
+    if any(launch.symbol in sides for launch in dry_run.launches):
         for launch in estimate(package, call).launches:
             if side := sides.get(launch.record.symbol):
                 side.times[case] = side.times.get(case, 0) + launch.microseconds
-
-
-def _dry_run(package: ModuleType, call: Callable[[], object]) -> list[str]:
-    """The symbols that `call` launches."""
-    symbols: list[str] = []
-    backend = SimpleNamespace(
-        target=GFX950.name,
-        compute_units=GFX950.compute_units,
-        output=lambda shape, dtype: torch.empty(shape, dtype=dtype),
-        scratch=lambda shape, dtype: torch.empty(shape, dtype=dtype),
-        counters=lambda count: torch.zeros(count, dtype=torch.int32),
-        run=lambda launch: symbols.append(launch.symbol),
-    )
-    with package._runtime.use_backend(backend):
-        call()
-    return symbols

@@ -8,10 +8,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..output.render import render
-from ..output.writer import apply_changes, pending_changes
+from ..output.writer import write_package as write_package
 from ..runtime.source import flatten
-from ..specs.loader import Catalog
 
 _SPEC = re.compile(r"^// Spec: (.*)", re.MULTILINE)
 _LINE_DIRECTIVE = re.compile(r"^#line .*\n", re.MULTILINE)
@@ -74,11 +72,6 @@ class Source:
         else:  # In pieces, since most headers recur in every source.
             code = "".join(map(tokens, _LINE_DIRECTIVE.split(self.text)))
         return hashlib.sha256(repr((self.target, self.flags, code)).encode()).hexdigest()
-
-
-def write_package(catalog: Catalog, folder: Path) -> None:
-    """Into a scratch folder, so that an edit counts whether or not it has been generated yet."""
-    apply_changes(folder, pending_changes(folder, render(catalog)))
 
 
 def find_sources(package: Path, targets: Collection[str]) -> list[Source]:

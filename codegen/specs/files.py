@@ -1,8 +1,9 @@
-"""Finds spec files and reads them as TOML, however an editor saved them."""
+"""Finds spec files, reads them as TOML however an editor saved them, and writes them."""
 
 import codecs
 import os
 import re
+import secrets
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -83,3 +84,15 @@ def read_toml(path: Path) -> dict[str, Any]:
         place = re.search(r"at line (\d+)", str(error))
         line = text.split("\n")[int(place[1]) - 1].strip(" \t") if place else "its end"
         raise Invalid(f"not valid TOML: {error}; mend the syntax of: {line:.80}") from None
+
+
+def write_whole(path: Path, text: str, makes_folders: bool = True) -> None:
+    """Others see all of the file or none, even if several write it at once."""
+    if makes_folders:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    aside = path.with_name(f".{path.name}.{secrets.randbits(64)}.tmp")
+    try:
+        aside.write_bytes(text.encode())
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import as_toml
 from ..schema import Invalid
+from .files import write_whole
 
 VERSION = 1
 MODELLED = "modelled"
@@ -90,9 +91,4 @@ def write_records(spec: Path, records: Records) -> None:
     for (name, target), record in records.items():
         kernels.setdefault(name, {})[target] = asdict(record)
     text = json.dumps({"version": VERSION, "kernels": kernels}, indent=2, sort_keys=True)
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        temporary.write_bytes(f"{text}\n".encode())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    write_whole(path, f"{text}\n")

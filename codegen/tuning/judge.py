@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -25,7 +25,7 @@ from ..harness.verification import covering_workloads, measure
 from ..model import estimate
 from ..output.origins import Origins
 from ..output.render import TEMPLATES, render
-from ..output.writer import apply_changes, pending_changes
+from ..output.writer import write_package
 from ..runtime.cache import BuildError, cached_build
 from ..simulator import Fault, ToolchainError, compile_kernel
 from ..specs.loader import Catalog
@@ -40,7 +40,7 @@ class WorkloadJudge:
 
     def identity(self, kernel: Kernel) -> str:
         """Equal for plans that generate the same files, as under a hint that the target ignores."""
-        return hashlib.sha256(repr(self._files(kernel)).encode()).hexdigest()
+        return hashlib.sha256(repr(render(self._only(kernel))).encode()).hexdigest()
 
     def expect(self, kernels: Sequence[Kernel]) -> None:
         """On a GPU, compiling takes far longer than timing. Failures are left to the timing."""
@@ -103,17 +103,16 @@ class WorkloadJudge:
         try:
             return json.loads(cached_build("trial", key, _code_digest(), work_out).read_text())
         except (BuildError, ToolchainError) as error:  # Not remembered: it may be the machine's.
-            origins = Origins(dataclasses.replace(self.catalog, kernels=(kernel,)))
+            origins = Origins(self._only(kernel))
             return " ".join(origins.locate(str(error)).split())[:300]
 
-    def _files(self, kernel: Kernel) -> dict[PurePosixPath, str]:
-        return render(dataclasses.replace(self.catalog, kernels=(kernel,)))
+    def _only(self, kernel: Kernel) -> Catalog:
+        return dataclasses.replace(self.catalog, kernels=(kernel,))
 
     @contextmanager
     def _generated(self, kernel: Kernel) -> Iterator[ModuleType]:
-        """A package of `kernel` alone."""
         with tempfile.TemporaryDirectory(prefix="wavesmith-") as folder:
-            apply_changes(Path(folder), pending_changes(Path(folder), self._files(kernel)))
+            write_package(self._only(kernel), Path(folder))
             yield import_package(Path(folder))
 
 

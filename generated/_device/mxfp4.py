@@ -66,8 +66,7 @@ def _with_pieces(arguments: QuantizeRowsArguments, x: torch.Tensor) -> QuantizeP
 
 def check_options(**options: object) -> None:
     for name, value in options.items():
-        if value not in _OPTIONS[name]:
-            raise ValueError(f"{name} is {value!r}; expected one of {', '.join(_OPTIONS[name])}")
+        checks.check_choice(name, value, _OPTIONS[name])
 
 
 def row_bytes(name: str, matrix: torch.Tensor) -> int:

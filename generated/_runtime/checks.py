@@ -86,16 +86,16 @@ def check_tensor(
     check_contiguous(name, tensor, alignment)
 
 
-def check_scalar(name: str, tensor: object) -> None:
-    """One float32 in device memory, of any rank."""
-    tensor = check_dtype(name, tensor, torch.float32)
+def check_scalar(name: str, tensor: object, dtype: torch.dtype = torch.float32) -> None:
+    """One number in device memory, of any rank."""
+    tensor = check_dtype(name, tensor, dtype)
     if tensor.numel() != 1:
         raise ValueError(f"{name} has shape {list(tensor.shape)}; expected one element")
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
-        raise ValueError(f"{name} is {value!r}; expected one of {choices}")
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(str, choices))}")
 
 
 def check_range(name: str, value: int, least: int, most: int, step: int = 1) -> None:

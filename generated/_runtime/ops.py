@@ -35,9 +35,8 @@ def operation(
     fake: Function,
     *results: str,
     mutates: Sequence[str] = (),
-    out_may_be: str | None = None,
     laid_out: Sequence[str] = (),
-    destinations: Mapping[str, str | None] | None = None,
+    destinations: Mapping[str, str | None] = {"out": None},
     drops_none: bool = False,
 ) -> Callable[[Dispatcher], Dispatcher]:
     """Decorates a dispatcher. Calls are replayed, so it must do all its work through its backend.
@@ -47,27 +46,22 @@ def operation(
             full ones.
         results: their names; a call may leave off the last few. A result named like an argument is
             that argument, where one is given.
-        mutates: the arguments that are written, besides one named `out`. None of them may overlap
-            another argument.
-        out_may_be: an input that `out` may replace, element for element.
+        mutates: the arguments that are written, besides `destinations`. None may overlap another.
         laid_out: see `Usage`.
-        destinations: where `out` is not the only keyword that takes a tensor for a result: each of
-            them, with the input that it may replace.
+        destinations: each keyword that takes a tensor for a result, with the input that it may
+            replace, element for element.
         drops_none: whether results that are None are left out of what the caller gets.
     """
-    replaces = {"out": out_may_be} if destinations is None else destinations
+    usage = Usage((*mutates, *destinations), destinations, tuple(laid_out))
 
     def decorate(dispatcher: Dispatcher) -> Dispatcher:
-        usage = Usage(
-            (*mutates, *replaces), {k: v for k, v in replaces.items() if v}, tuple(laid_out)
-        )
         eager = replayer(dispatcher, usage.check)
 
         @functools.wraps(dispatcher)
         def by_name(**arguments: Any) -> Any:
             return eager((), arguments, dispatcher)  # Subclasses have had their turn.
 
-        traced = _traced(by_name, fake, results, usage, [*replaces])
+        traced = _traced(by_name, fake, results, usage)
 
         def public(*args: Any, **kwargs: Any) -> Any:
             # An op costs more than the dispatcher itself, so only those who watch get one: Dynamo,
@@ -96,18 +90,12 @@ def custom_op(dispatcher: Dispatcher, *results: str) -> Callable[[Function], Dis
     return decorate
 
 
-def _traced(
-    dispatcher: Function,
-    fake: Function,
-    results: Sequence[str],
-    usage: Usage,
-    destinations: list[str],
-) -> Function:
+def _traced(dispatcher: Function, fake: Function, results: Sequence[str], usage: Usage) -> Function:
     """`dispatcher` as a call of one of its ops, in the Python that Dynamo can follow."""
     name, parameters = dispatcher.__name__, inspect.signature(dispatcher, eval_str=True).parameters
     positional = [key for key, one in parameters.items() if one.kind is not one.KEYWORD_ONLY]
     defaults = {key: one.default for key, one in parameters.items() if one.default is not one.empty}
-    lent = [key for key in destinations if key in defaults]
+    lent = [key for key in usage.may_be if key in defaults]
     types = {k: _SCHEMA_TYPES[one.annotation] for k, one in parameters.items() if k not in lent}
     names = sorted(parameters)
     register = functools.partial(_register, dispatcher, fake, results, usage)

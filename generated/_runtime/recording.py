@@ -65,20 +65,13 @@ class UnrecordableError(Exception):
 
 @dataclass
 class Rehearsal:
-    """A backend that launches nothing, and leaves the real one alone."""
+    """A backend that launches nothing. In `of` it takes the real one's place and its facts."""
 
-    device: torch.device = field(init=False)
-    real: Backend = field(init=False)
+    target: str = ""
+    compute_units: int = 0
+    device: torch.device = field(default=torch.device("cpu"))
     allocations: list[tuple[str, torch.Tensor]] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
-
-    @property
-    def target(self) -> str:
-        return self.real.target
-
-    @property
-    def compute_units(self) -> int:
-        return self.real.compute_units
 
     def of(self, call: Callable[[], Any]) -> Any:
         """What `call` returns, with its outputs unwritten. It raises what it really would."""
@@ -98,7 +91,7 @@ class Rehearsal:
         self.launches.append(launch)
 
     def _stand_in(self, device: torch.device, backend: Backend) -> Backend:
-        self.device, self.real = device, backend
+        self.device, self.target, self.compute_units = device, backend.target, backend.compute_units
         return self
 
     def _allocate(self, kind: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -19,8 +19,8 @@ class Usage:
     """The checks take a call's arguments by name."""
 
     written: tuple[str, ...] = ()
-    # The input that a written tensor may replace, element for element.
-    may_be: Mapping[str, str] = field(default_factory=dict)
+    # For each that takes a result, the input that it may replace, element for element.
+    may_be: Mapping[str, str | None] = field(default_factory=dict)
     laid_out: tuple[str, ...] = ()  # Those that are as the argument `layout` says.
 
     def check(self, arguments: Mapping[str, Any]) -> None:

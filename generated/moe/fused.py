@@ -14,12 +14,6 @@ from .kernels import KERNELS
 from .launches import Call
 from .operands import FLOATS, FP8, Operands, hidden_size
 
-_OPTIONS = {
-    "activation": ("silu", "swiglu_clamped"),
-    "a_dtype": ("mxfp4", "mxfp8", "bf16"),
-    "gate_mode": ("separated", "interleave"),
-    "out_dtype": ("bf16", "fp16"),
-}
 _NO_LIMIT = torch.finfo(torch.float32).max
 
 
@@ -28,7 +22,9 @@ def _fake_moe(x: torch.Tensor, out_dtype: str | None, **_: object) -> torch.Tens
     return x.new_empty((*x.shape[:-1], hidden_size(x)), dtype=dtype)
 
 
-@operation(_fake_moe, "out", out_may_be="x", laid_out=("w1", "w2", "w1_scale", "w2_scale"))
+@operation(
+    _fake_moe, "out", destinations={"out": "x"}, laid_out=("w1", "w2", "w1_scale", "w2_scale")
+)
 def mxfp4_moe(
     x: torch.Tensor,
     w1: torch.Tensor,
@@ -96,7 +92,8 @@ def mxfp4_moe(
             with that key, which also serves ordinary calls that have no other.
     """
     check_options(layout=layout, scale_rule=scale_rule, ties=ties)
-    _check_options(a_dtype=a_dtype, gate_mode=gate_mode)
+    checks.check_choice("a_dtype", a_dtype, ("mxfp4", "mxfp8", "bf16"))
+    checks.check_choice("gate_mode", gate_mode, ("separated", "interleave"))
     operands = Operands(
         *(x, x_scale, w1, w1_scale, bias1, w2, w2_scale, bias2),
         *(topk_ids, topk_weights, expert_mask, num_local_tokens, out),
@@ -107,7 +104,7 @@ def mxfp4_moe(
     return _layer(operands, keys, activation, swiglu_limit, out_dtype, batch_invariant)
 
 
-@operation(_fake_moe, "out", out_may_be="x", laid_out=("w1", "w2"))
+@operation(_fake_moe, "out", destinations={"out": "x"}, laid_out=("w1", "w2"))
 def fp8_moe(
     x: torch.Tensor,
     w1: torch.Tensor,
@@ -156,7 +153,7 @@ def fp8_moe(
 
 def out_dtype_of(x: torch.Tensor, given: str | None) -> str:
     name = FLOATS.get(x.dtype, "bf16") if given is None else given
-    _check_options(out_dtype=name)
+    checks.check_choice("out_dtype", name, ("bf16", "fp16"))
     return name
 
 
@@ -174,7 +171,7 @@ def _layer(
     batch_invariant: bool,
 ) -> torch.Tensor:
     """`keys` are those of the spec that only the weights' format decides."""
-    _check_options(activation=activation)
+    checks.check_choice("activation", activation, ("silu", "swiglu_clamped"))
     if not swiglu_limit >= 0:
         raise ValueError(f"swiglu_limit is {swiglu_limit}; it must be positive, or 0")
     limit = min(float(swiglu_limit or own_limit(activation)), _NO_LIMIT)
@@ -213,9 +210,3 @@ def _layer(
             call.gate_up(operands.w1, operands.w1_scale, operands.bias1)
         call.down(operands.w2, operands.w2_scale, operands.bias2, out)
     return out
-
-
-def _check_options(**options: str) -> None:
-    for name, value in options.items():
-        if value not in _OPTIONS[name]:
-            raise ValueError(f"{name} is {value!r}; expected one of {', '.join(_OPTIONS[name])}")

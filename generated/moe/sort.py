@@ -9,6 +9,7 @@ import torch
 
 from .._device.interface import SCALE_TILE_BLOCKS, SCALE_TILE_ROWS
 from .._runtime import Backend, Launch, backend_for, checks
+from .._runtime.limits import ceil_div as ceil_div
 from .._runtime.ops import operation
 from .interface import (
     MOST_EXPERTS,
@@ -68,12 +69,12 @@ def moe_sort(
     """
     num_experts, block_size = operator.index(num_experts), operator.index(block_size)
     tokens, top_k = check_choices(topk_ids, topk_weights)
-    _check_range("num_experts", num_experts, 1, MOST_EXPERTS)
-    _check_range("block_size", block_size, 1, _MOST_ROWS)
+    checks.check_range("num_experts", num_experts, 1, MOST_EXPERTS)
+    checks.check_range("block_size", block_size, 1, _MOST_ROWS)
     if expert_mask is not None:
         checks.check_tensor("expert_mask", expert_mask, torch.int32, num_experts)
     capacity = tokens * top_k + num_experts * block_size - min(top_k, num_experts)
-    _check_range("tokens * top_k + num_experts * block_size", capacity, 0, _MOST_ROWS)
+    checks.check_range("tokens * top_k + num_experts * block_size", capacity, 0, _MOST_ROWS)
     backend = backend_for(
         checks.common_device(topk_ids=topk_ids, topk_weights=topk_weights, expert_mask=expert_mask)
     )
@@ -104,11 +105,12 @@ def moe_sort(
     return ids, weights, experts, counts
 
 
+def _whole_tiles(rows: int, columns: int) -> tuple[int, int]:
+    return rows + -rows % SCALE_TILE_ROWS, columns + -columns % SCALE_TILE_BLOCKS
+
+
 def _fake_sort_scales(scales: torch.Tensor, sorted_ids: torch.Tensor, **_: object) -> torch.Tensor:
-    rows, columns = sorted_ids.shape[0], scales.shape[-1]
-    return scales.new_empty(
-        (rows + -rows % SCALE_TILE_ROWS, columns + -columns % SCALE_TILE_BLOCKS)
-    )
+    return scales.new_empty(_whole_tiles(sorted_ids.shape[0], scales.shape[-1]))
 
 
 @operation(_fake_sort_scales, "sorted_scales")
@@ -131,8 +133,8 @@ def moe_sort_scales(
         [len(sorted_ids) rounded up to 32, C rounded up to 8] of the same dtype. Padding is 0.
     """
     tokens, block_size = operator.index(tokens), operator.index(block_size)
-    _check_range("tokens", tokens, 0, _MOST_TOKENS)
-    _check_range("block_size", block_size, 1, _MOST_ROWS)
+    checks.check_range("tokens", tokens, 0, _MOST_TOKENS)
+    checks.check_range("block_size", block_size, 1, _MOST_ROWS)
     checks.check_dtype("scales", scales, *checks.E8M0_DTYPES)
     if scales.dim() not in (2, 3) or scales.shape[0] < tokens:
         expected = f"[{tokens}, C] or [{tokens}, top_k, C]"
@@ -149,12 +151,8 @@ def moe_sort_scales(
     if scales.dim() == 2:
         scales = scales[:, None].expand(-1, _MOST_TOP_K, -1)
     _, slots, columns = scales.shape
-    row_tiles = ceil_div(sorted_ids.numel(), SCALE_TILE_ROWS)
-    column_tiles = ceil_div(columns, SCALE_TILE_BLOCKS)
-    out = backend.output(
-        (row_tiles * SCALE_TILE_ROWS, column_tiles * SCALE_TILE_BLOCKS), scales.dtype
-    )
-    _check_range("the result's size in bytes", out.numel(), 0, 2**31 - 1)
+    out = backend.output(_whole_tiles(sorted_ids.numel(), columns), scales.dtype)
+    checks.check_range("the result's size in bytes", out.numel(), 0, 2**31 - 1)
     if words := out.numel() // 4:
         token_stride, slot_stride, column_stride = map(c_int64, scales.stride())
         arguments = SortScalesArguments(
@@ -182,10 +180,10 @@ def check_choices(topk_ids: torch.Tensor, topk_weights: torch.Tensor) -> tuple[i
     checks.check_tensor("topk_ids", topk_ids, dtype, "tokens", "top_k")
     tokens, top_k = topk_ids.shape
     checks.check_tensor("topk_weights", topk_weights, torch.float32, tokens, top_k)
-    _check_range("the number of rows in topk_ids", tokens, 0, _MOST_TOKENS)
+    checks.check_range("the number of rows in topk_ids", tokens, 0, _MOST_TOKENS)
     if dtype == torch.int64:  # The kernels reach ids by 31-bit offsets.
-        _check_range("the number of int64 topk_ids", tokens * top_k, 0, _MOST_ROWS // 2 - 1)
-    _check_range("the number of columns in topk_ids", top_k, 1, _MOST_TOP_K)
+        checks.check_range("the number of int64 topk_ids", tokens * top_k, 0, _MOST_ROWS // 2 - 1)
+    checks.check_range("the number of columns in topk_ids", top_k, 1, _MOST_TOP_K)
     return tokens, top_k
 
 
@@ -198,12 +196,3 @@ def sorter_spans(choices: int) -> tuple[int, int]:
     """How many workgroups sort, and how many choices each of them places."""
     span = max(1, ceil_div(choices, _MOST_SORTERS * SORT_THREADS)) * SORT_THREADS
     return max(1, ceil_div(choices, span)), span
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _check_range(name: str, value: int, least: int, most: int) -> None:
-    if not least <= value <= most:
-        raise ValueError(f"{name} is {value}; it must be from {least} to {most}")

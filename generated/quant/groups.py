@@ -71,8 +71,7 @@ def fp8_group_quantize(
     if rows * row_chunks > _MOST_CHUNKS:
         raise ValueError(f"x has shape {list(x.shape)}; it may hold at most 2^35 values")
     if num_rows is not None:
-        if checks.check_dtype("num_rows", num_rows, torch.int32).numel() != 1:
-            raise ValueError(f"num_rows has shape {list(num_rows.shape)}; expected one element")
+        checks.check_scalar("num_rows", num_rows, torch.int32)
         checks.check_range("num_rows_factor", num_rows_factor, 1, 2**31 - 1)
     x_stride = row_bytes("x", matrix)
     backend = backend_for(checks.common_device(x=x, num_rows=num_rows))

@@ -105,7 +105,7 @@ def check_table(
 ) -> tuple[int, int]:
     """Returns the page table's row stride and its width."""
     if kv_indptr is not None:
-        raise ValueError("kv_indptr and kv_lens are both given; sweep None for one of them")
+        raise ValueError("kv_indptr and kv_lens are both given; pass None for one of them")
     _check_buffer("kv_lens", kv_lens, requests)
     table = checks.check_dtype("kv_indices", table, torch.int32)
     if table.dim() != 2 or len(table) < requests:
