@@ -93,7 +93,7 @@ def test_the_dispatcher_names_what_is_wrong_with_a_call(package):
         (
             '"x_stride0"',
             '"x_stride1"',
-            "launch.urgent = .*use the kernel's arguments: x, bias",
+            "launch.urgent = .*use the kernel's arguments: x, x_stride0, bias",
         ),
         ('"dtype", shape', "\"'int8' if biased else dtype\", shape", 'x.dtype = "int8": use one'),
         ("rows - 1", "last_row - 1", "derived.last_row = .*last_row is not a number known"),
