@@ -2,16 +2,15 @@
 
 import re
 
+from ..cpp import blank_comments
 from .manifest import Manifest
 
 WIDEST_ACCESS = 16  # In bytes.
 
-_STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*")|//.*|/\*(?s:.*?)\*/""")
-
 
 def named_arguments(manifest: Manifest, before: str, bodies: str) -> list[str]:
     """Those in the text from a kernel's first signature on. A macro or an include may name any."""
-    bodies = _without_comments(bodies)
+    bodies = blank_comments(bodies)
     if re.search(r"#\s*define", before + bodies) or re.search(r"#\s*include", bodies):
         return manifest.arguments
     names = set(re.findall(r"(?<![.\w])\w+", bodies))
@@ -20,15 +19,11 @@ def named_arguments(manifest: Manifest, before: str, bodies: str) -> list[str]:
 
 def alignments(manifest: Manifest, code: str) -> dict[str, int]:
     """In bytes, given all the C++ that can name the operands. Any element is aligned for 1."""
-    code = _without_comments(code)
+    code = blank_comments(code)
     return {
         name: tensor.alignment or (1 if _is_only_indexed(name, code) else WIDEST_ACCESS)
         for name, tensor in manifest.operands.items()
     }
-
-
-def _without_comments(code: str) -> str:
-    return _STRING_OR_COMMENT.sub(lambda match: match[1] or " ", code)
 
 
 def _is_only_indexed(name: str, code: str) -> bool:

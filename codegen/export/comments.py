@@ -2,26 +2,21 @@
 
 import re
 
+from ..cpp import LITERAL, blank_comments
 from ..output.amalgamation import HEADING
 
-_LITERAL = r"""R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])'"""
-_LITERAL_OR_COMMENT = re.compile(rf"{_LITERAL}|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _DIRECTIVE_OR_HEADING = r"(?:#|//)(?:\\\n|[^\n])*"
 _OPERATOR = r"[-+*/%&|^!~?:<=>()\[\]{}]"
 # Two operators could join into another, and 0xE + 1 into one number.
 _BESIDE_OPERATOR = rf"(?<={_OPERATOR}) (?=\w)|(?<=[\w)\]])(?!(?<=[eEpP]) [-+]) (?={_OPERATOR})"
 _BLANK = rf"(?<=[,;]) | (?=\{{)|{_BESIDE_OPERATOR}"
-_LITERAL_OR_BLANK = re.compile(f"{_LITERAL}|{_DIRECTIVE_OR_HEADING}|{_BLANK}", re.DOTALL)
+_LITERAL_OR_BLANK = re.compile(f"{LITERAL}|{_DIRECTIVE_OR_HEADING}|{_BLANK}")
 
 
 def without_comments(source: str) -> str:
     """The headings that name each file stay."""
-
-    def replace(match: re.Match[str]) -> str:
-        return match[0] if match[0].startswith(HEADING) or match[0][0] != "/" else " "
-
     # A line that held only a comment is left with blanks, which tells it from an empty one.
-    lines = _LITERAL_OR_COMMENT.sub(replace, source).splitlines()
+    lines = blank_comments(source, keep=(HEADING,)).splitlines()
     return re.sub(r"\n{3,}", "\n\n", "\n".join(one.rstrip() for one in lines if not one.isspace()))
 
 

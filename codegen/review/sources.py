@@ -8,17 +8,15 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..cpp import LITERAL, WORD, blank_comments
 from ..output.writer import write_package as write_package
 from ..runtime.source import flatten
 
 _SPEC = re.compile(r"^// Spec: (.*)", re.MULTILINE)
 _LINE_DIRECTIVE = re.compile(r"^#line .*\n", re.MULTILINE)
-_LITERAL = r"""R"(?P<tag>\w*)\((?s:.*?)\)(?P=tag)"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
-_WORD = r"""\d[\w.]*(?:'\w+)+|(?:(?!R")\w)+"""
-_COMMENT = re.compile(rf"(?P<code>{_LITERAL}|{_WORD})|//.*|/\*(?s:.*?)\*/")
 # A directive ends with its line and minds its spaces, so it is one token.
-_TOKEN = re.compile(rf"#.*|{_LITERAL}|{_WORD}|[-+*/%&|^<>=!:.]+|\S")
-_SPACES = re.compile(rf"(?P<literal>{_LITERAL})|\s+")
+_TOKEN = re.compile(rf"#.*|{LITERAL}|{WORD}|[-+*/%&|^<>=!:.]+|\S")
+_SPACES = re.compile(rf"(?P<literal>{LITERAL})|\s+")
 
 
 @dataclass(frozen=True)
@@ -81,6 +79,6 @@ def find_sources(package: Path, targets: Collection[str]) -> list[Source]:
 @functools.lru_cache(maxsize=1024)
 def tokens(text: str) -> str:
     """One on each line."""
-    code = _COMMENT.sub(lambda match: match["code"] or " ", text.replace("\\\n", ""))
+    code = blank_comments(text.replace("\\\n", ""))
     found = (token[0].rstrip() for token in _TOKEN.finditer(code))
     return "".join(_SPACES.sub(lambda match: match["literal"] or " ", t) + "\n" for t in found)
