@@ -36,7 +36,7 @@ def amalgamate(
         wanted = symbols and {symbol.removeprefix(f"{source.stem}_") for symbol in symbols}
         text = "\n".join(_lines(source, seen, wanted))
         if "WS_NAME" in macros:
-            text = _EITHER.sub(lambda either, known=macros: _branch(either, known), text)
+            text = _decided(text, macros)
             text = text if symbols else _spelled_out(text, macros["WS_NAME"])
         parts.append(text)
         seen = {path for path in seen if not _holds_entries(path)}  # Each kernel has its own.
@@ -45,9 +45,13 @@ def amalgamate(
     return re.sub(r"\n{3,}", "\n\n", text).strip()
 
 
-def _branch(either: re.Match[str], macros: dict[str, str]) -> str:
-    """That of an `#if` which a number in the kernel's file decides."""
-    return either[2 + (macros[either[1]] == "0")] if either[1] in macros else either[0]
+def _decided(text: str, macros: dict[str, str]) -> str:
+    """Without the branch of each `#if` that a number in the kernel's file rules out."""
+
+    def branch(either: re.Match[str]) -> str:
+        return either[2 + (macros[either[1]] == "0")] if either[1] in macros else either[0]
+
+    return _EITHER.sub(branch, text)
 
 
 def _spelled_out(text: str, name: str) -> str:
