@@ -61,6 +61,9 @@ struct Quantized {
 template <ScaleRule kRule, Ties kTies>
 class Quantizer {
  public:
+  // Whether every value is under 7 times its scale, and so rounds to a code without saturating.
+  static constexpr bool kStaysUnderSeven = kRule != ScaleRule::floor;
+
   // Each of 4 / kChunks neighbouring lanes holds kChunks consecutive chunks of the block.
   template <int kChunks>
   static WS_DEVICE Quantized<Vector<u32, kChunks>> in_neighbours(const u32x4 (&values)[kChunks]) {

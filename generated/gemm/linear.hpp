@@ -43,7 +43,12 @@ template <Problem kProblem, Tiling kTiling, Layout kAScaleLayout = kProblem.layo
   requires(kTiling.cols >= kTileRows)
 WS_DEVICE void linear(const Operand& a, const Operand& b, u32 m, u32 partition, const Output& out) {
   using S = Shape<kProblem.k, kTiling, kProblem.a_format, kProblem.b_format>;
-  static_assert(SplitK<S>::kLdsBytes == kTiling.lds_bytes, "the plan's LDS");
+  static_assert(!kTiling.lds_bytes || SplitK<S>::kLdsBytes == kTiling.lds_bytes, "the plan's LDS");
+  if constexpr (kTiling.halves) {
+    if (2 * m <= kTiling.band * kTiling.rows) {
+      return linear<kProblem, kTiling.halved(), kAScaleLayout>(a, b, m, partition, out);
+    }
+  }
   // Plain rows come as half lines, which the cache has to keep until the other half is wanted.
   constexpr bool kReadOnce = kTiling.band == 1 && kProblem.layout == Layout::shuffled;
   using Weights = WeightReader<S, kProblem.layout, kReadOnce ? Cache::kReadOnce : Cache::kKeep, 1>;

@@ -164,10 +164,11 @@ def test_small_and_large_scales_side_by_side(generate_package):
     assert_accurate(generate_package(spec_text(*RAGGED)), case)
 
 
-def test_activations_are_rounded_as_the_quantiser_rounds_them(generate_package):
+def test_activations_are_rounded_as_the_quantiser_rounds_them(generate_package, machine):
     """Weights of the identity give them back, for peaks of every kind and values under them."""
     random = torch.Generator().manual_seed(0)
-    for spec in RAGGED[:2]:
+    saturating = [dataclasses.replace(RAGGED[0], scale_rule="floor")]  # sm_90 has a path for it.
+    for spec in RAGGED[:2] + saturating * (machine.target == "sm_90"):
         spec = dataclasses.replace(spec, n=256, k=256, layout="plain", bias=False)
         peaks = torch.randint(0x0800, 0x7E80, (64, 8, 1), generator=random)
         bits = peaks - torch.randint(0x300, (64, 8, 32), generator=random)

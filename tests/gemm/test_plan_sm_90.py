@@ -94,6 +94,12 @@ def test_a_persistent_launch_takes_short_tiles_where_they_save_time(
     assert (linear.args.partition, linear.grid) == (rows, (workgroups, 1, 1))
 
 
+def test_a_tiling_halves_only_where_the_same_grid_then_covers_m_of_128():
+    hinted = TilingHints(prepared=False, rows=64)
+    tilings = plan(SMALL, GemmHints(m64=hinted, m256=hinted, large=hinted), SM_90).tilings
+    assert [(t.range.name, t.band * t.rows // 2) for t in tilings if t.halves] == [("m256", 128)]
+
+
 def test_hints_that_version_0_1_accepted_may_spill_a_little(tmp_path):
     (tmp_path / "gemm.toml").write_text(
         'targets = ["sm_90"]\nfamily = "gemm"\n[[kernel]]\n'

@@ -1,6 +1,7 @@
 """The tilings of sm_90: those of one launch, and those whose activations are prepared."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
@@ -41,7 +42,9 @@ class Sm90Tiling(Sm90Resources):
             for tiling in super().candidates(spec, target, span, replace(hints, fused=fused)):
                 assert isinstance(tiling, Sm90Tiling)
                 tiling.may_spill = bool(hints.rows or hints.cols or hints.waves)
-                yield tiling
+                is_grouped = tiling.waves % (tiling.slices * target.group_waves) == 0
+                if is_grouped or hints.slices or hints.waves:  # Hints must get their objection.
+                    yield tiling
         # Up to 64 rows, only MXFP4's conversions are slow enough to be worth a second launch.
         pays = span.planned_m > _PREPARED_M or spec.a_format is MXFP4
         if (pays if hints.prepared is None else hints.prepared) and cls.allows_prepared(
@@ -80,8 +83,20 @@ class Sm90Tiling(Sm90Resources):
         else:
             yield from super().objections()
 
+    @property
+    def halves(self) -> bool:
+        """The range of 256 starts at 65, where half of a band's workgroups would have no rows."""
+        is_wide = self.range.planned_m == _SHORTENED_M == self.band * self.rows
+        return is_wide and self.rows >= TILE and not self.prepared
+
     def cost(self) -> float:
-        return sm_90_cost.time(self)
+        """The range of 256 also serves M = 128, by its shorter form, and both count."""
+        m = self.range.planned_m
+        whole = sm_90_cost.time(self, m, self.rows)
+        if m != _SHORTENED_M:
+            return whole
+        rows = self.rows // 2 if self.halves else self.short_rows or self.rows
+        return math.sqrt(whole * sm_90_cost.time(self, m // 2, rows))
 
 
 class PreparedTiling(Sm90Tiling):

@@ -103,12 +103,13 @@ class Tiling(ABC):
             may_stagger = cls.STAGGERS and band > 1 and fits_l2
             tiles_per_unit = down * spec.n / TILE / target.compute_units
             for waves, slices, cols in _wave_grids(hints, cls.wave_counts(m, rows), tiles_per_unit):
+                least = fewest_steps(spec, slices) if cls.PAIRS_STEPS else 1
                 room = target.compute_units // (down * ceil_div(spec.n, cols))
                 (stagger,) = hinted(hints.stagger, [may_stagger and room > 0])
                 for splits in hinted(
                     hints.splits, [1, *(s for s in cls.SPLIT_COUNTS if s <= room)]
                 ):
-                    for steps in hinted(hints.steps, _depths(spec, splits, slices, rows)):
+                    for steps in hinted(hints.steps, _depths(spec.k / splits, least, slices, rows)):
                         sizes = (rows, cols, waves, slices, steps, stages, splits, band, stagger)
                         yield cls(spec, target, span, *sizes, fused)
 
@@ -243,9 +244,8 @@ def fewest_steps(spec: GemmSpec, slices: int) -> int:
     return 2 if slices % 2 and spec.a_format.is_mx else 1
 
 
-def _depths(spec: GemmSpec, splits: int, slices: int, rows: int) -> list[int]:
-    """The values of `steps` worth a look."""
-    k, least = spec.k / splits, fewest_steps(spec, slices)
+def _depths(k: float, least: int, slices: int, rows: int) -> list[int]:
+    """The values of `steps` worth a look, for a split of `k` elements."""
     deeper = (2 * least, 4 * least) if rows <= TILE else (2 * least,)
     return [least, *(steps for steps in deeper if slices * steps * STEP < 1.5 * k)]
 

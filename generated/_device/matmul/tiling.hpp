@@ -40,8 +40,9 @@ struct Tiling {
   int cols;   // A multiple of 16 for each wave.
   int waves;  // Those that multiply.
   int slices;
-  int steps;   // K steps of one slice in one K tile.
-  int stages;  // K tiles in flight.
+  int steps;       // K steps of one slice in one K tile.
+  int halves = 0;  // Whether workgroups take half as many rows, if one band then covers M.
+  int stages;      // K tiles in flight.
   int splits;
   int band;           // Workgroups, one below the other, that run together to share weights in L2.
   int stagger = 0;    // Unless 0, workgroups that share an operand start at different K tiles.
@@ -52,6 +53,12 @@ struct Tiling {
   int lds_bytes;
 
   constexpr int threads() const { return (waves + producers) * kWaveLanes; }
+
+  constexpr Tiling halved() const {
+    Tiling half = *this;
+    half.rows /= 2, half.halves = 0, half.lds_bytes = 0;  // It makes do with the whole one's LDS.
+    return half;
+  }
 };
 
 // One wave's way through K, of kElems elements. It is all that a reader of weights needs.

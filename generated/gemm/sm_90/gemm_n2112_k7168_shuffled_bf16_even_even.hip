@@ -10,12 +10,12 @@ constexpr Problem kProblem{.n = 2112, .k = 7168, .layout = Layout::shuffled, .bi
     .scale_rule = ScaleRule::even, .ties = Ties::even};
 constexpr Tiling kM4{.rows = 8, .cols = 64, .waves = 16, .slices = 4, .steps = 1,
     .stages = 5, .splits = 3, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 147456};
-constexpr Tiling kM16{.rows = 16, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
-    .stages = 5, .splits = 6, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 142336};
-constexpr Tiling kM32{.rows = 32, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
-    .stages = 5, .splits = 6, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 191488};
-constexpr PreparedTiling kM64{.rows = 32, .cols = 64, .waves = 16, .slices = 4, .steps = 1,
-    .stages = {4, 4}, .splits = 2, .band = 2, .short_rows = 32, .staged = 0, .lds = 219136};
+constexpr Tiling kM16{.rows = 16, .cols = 128, .waves = 16, .slices = 2, .steps = 1,
+    .stages = 5, .splits = 6, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 152576};
+constexpr Tiling kM32{.rows = 32, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
+    .stages = 7, .splits = 8, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 188416};
+constexpr Tiling kM64{.rows = 64, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
+    .stages = 5, .splits = 8, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 203776};
 constexpr PreparedTiling kM256{.rows = 128, .cols = 64, .waves = 8, .slices = 2, .steps = 1,
     .stages = {2, 8}, .splits = 2, .band = 2, .short_rows = 64, .staged = 0, .lds = 231424};
 constexpr PreparedTiling kM1024{.rows = 176, .cols = 192, .waves = 12, .slices = 1, .steps = 1,

@@ -9,8 +9,8 @@ namespace ws::gemm::WS_NAME {
 constexpr Problem kProblem{.n = 2112, .k = 7168, .layout = Layout::shuffled, .bias = false,
     .a_dtype = Dtype::bf16, .out_dtype = Dtype::bf16,
     .a_format = Format::fp8, .b_format = Format::fp8};
-constexpr Tiling kM4{.rows = 8, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
-    .stages = 5, .splits = 6, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 201728};
+constexpr Tiling kM4{.rows = 8, .cols = 64, .waves = 8, .slices = 2, .steps = 2,
+    .stages = 5, .splits = 3, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 219136};
 constexpr Tiling kM16{.rows = 16, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
     .stages = 5, .splits = 6, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 224256};
 constexpr Tiling kM32{.rows = 32, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
@@ -19,10 +19,10 @@ constexpr Tiling kM64{.rows = 64, .cols = 192, .waves = 12, .slices = 1, .steps 
     .stages = 4, .splits = 8, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 219136};
 constexpr PreparedTiling kM256{.rows = 128, .cols = 64, .waves = 8, .slices = 2, .steps = 1,
     .stages = {4, 4}, .splits = 2, .band = 2, .short_rows = 64, .staged = 0, .lds = 223232};
-constexpr PreparedTiling kM1024{.rows = 96, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
-    .stages = {4, 6}, .splits = 1, .band = 8, .short_rows = 48, .staged = 1, .lds = 225280};
-constexpr PreparedTiling kLarge{.rows = 96, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
-    .stages = {4, 6}, .splits = 1, .band = 8, .short_rows = 48, .staged = 1, .lds = 225280};
+constexpr PreparedTiling kM1024{.rows = 128, .cols = 64, .waves = 8, .slices = 2, .steps = 1,
+    .stages = {4, 5}, .splits = 1, .band = 8, .short_rows = 64, .staged = 0, .lds = 223232};
+constexpr PreparedTiling kLarge{.rows = 96, .cols = 256, .waves = 8, .slices = 1, .steps = 1,
+    .stages = {4, 4}, .splits = 1, .band = 8, .short_rows = 48, .staged = 1, .lds = 206848};
 }  // namespace ws::gemm::WS_NAME
 #include "entries/prepared.hpp"
 #include "entries/quantize_fp8.hpp"

@@ -15,9 +15,9 @@ constexpr Tiling kM16{.rows = 16, .cols = 64, .waves = 8, .slices = 2, .steps = 
     .stages = 4, .splits = 7, .band = 1, .fused = 0, .producers = 4, .lds_bytes = 172032};
 constexpr Tiling kM32{.rows = 16, .cols = 64, .waves = 4, .slices = 1, .steps = 1,
     .stages = 7, .splits = 8, .band = 2, .fused = 0, .producers = 4, .lds_bytes = 148480};
-constexpr Tiling kM64{.rows = 16, .cols = 64, .waves = 8, .slices = 2, .steps = 1,
-    .stages = 5, .splits = 6, .band = 4, .fused = 0, .producers = 4, .lds_bytes = 211968};
-constexpr Tiling kM256{.rows = 64, .cols = 64, .waves = 8, .slices = 2, .steps = 1,
+constexpr Tiling kM64{.rows = 32, .cols = 64, .waves = 4, .slices = 1, .steps = 1,
+    .stages = 7, .splits = 8, .band = 2, .fused = 0, .producers = 4, .lds_bytes = 181248};
+constexpr Tiling kM256{.rows = 64, .cols = 64, .waves = 8, .slices = 2, .steps = 1, .halves = 1,
     .stages = 3, .splits = 6, .band = 4, .fused = 0, .producers = 8, .lds_bytes = 214016};
 constexpr Tiling kM1024{.rows = 64, .cols = 64, .waves = 8, .slices = 2, .steps = 1,
     .stages = 3, .splits = 2, .band = 8, .fused = 0, .producers = 8, .lds_bytes = 206848};

@@ -16,8 +16,8 @@ constexpr Tiling kM32{.rows = 16, .cols = 64, .waves = 4, .slices = 1, .steps = 
     .stages = 3, .splits = 1, .band = 2, .fused = 1, .producers = 8, .lds_bytes = 105472};
 constexpr Tiling kM64{.rows = 32, .cols = 64, .waves = 4, .slices = 1, .steps = 2,
     .stages = 6, .splits = 1, .band = 2, .fused = 1, .producers = 8, .lds_bytes = 154624};
-constexpr Tiling kM256{.rows = 32, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 5, .splits = 1, .band = 8, .fused = 1, .producers = 8, .lds_bytes = 221184};
+constexpr Tiling kM256{.rows = 64, .cols = 128, .waves = 8, .slices = 1, .steps = 2, .halves = 1,
+    .stages = 4, .splits = 1, .band = 4, .fused = 1, .producers = 8, .lds_bytes = 205824};
 constexpr PreparedTiling kM1024{.rows = 128, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
     .stages = {4, 5}, .splits = 1, .band = 8, .short_rows = 64, .staged = 1, .lds = 223232};
 constexpr PreparedTiling kLarge{.rows = 160, .cols = 192, .waves = 12, .slices = 1, .steps = 1,

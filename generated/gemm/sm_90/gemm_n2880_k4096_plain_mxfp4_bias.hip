@@ -8,16 +8,16 @@ namespace ws::gemm::WS_NAME {
 constexpr Problem kProblem{.n = 2880, .k = 4096, .layout = Layout::plain, .bias = true,
     .a_dtype = Dtype::mxfp4, .out_dtype = Dtype::bf16,
     .scale_rule = ScaleRule::even, .ties = Ties::even};
-constexpr Tiling kM4{.rows = 8, .cols = 256, .waves = 16, .slices = 1, .steps = 2,
-    .stages = 2, .splits = 8, .band = 1, .fused = 0, .producers = 4, .lds_bytes = 91136};
-constexpr Tiling kM16{.rows = 16, .cols = 256, .waves = 16, .slices = 1, .steps = 2,
-    .stages = 2, .splits = 8, .band = 1, .fused = 0, .producers = 4, .lds_bytes = 106496};
-constexpr Tiling kM32{.rows = 32, .cols = 256, .waves = 16, .slices = 1, .steps = 2,
-    .stages = 2, .splits = 8, .band = 1, .fused = 0, .producers = 8, .lds_bytes = 137216};
-constexpr Tiling kM64{.rows = 64, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
-    .stages = 4, .splits = 4, .band = 1, .fused = 0, .producers = 8, .lds_bytes = 231424};
-constexpr PreparedTiling kM256{.rows = 64, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = {4, 2}, .splits = 2, .band = 4, .short_rows = 32, .staged = 0, .lds = 212992};
+constexpr Tiling kM4{.rows = 8, .cols = 64, .waves = 16, .slices = 4, .steps = 1,
+    .stages = 4, .splits = 2, .band = 1, .fused = 0, .producers = 4, .lds_bytes = 117760};
+constexpr Tiling kM16{.rows = 16, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
+    .stages = 4, .splits = 4, .band = 1, .fused = 0, .producers = 4, .lds_bytes = 114688};
+constexpr Tiling kM32{.rows = 32, .cols = 256, .waves = 16, .slices = 1, .steps = 1,
+    .stages = 4, .splits = 8, .band = 1, .fused = 0, .producers = 4, .lds_bytes = 145408};
+constexpr Tiling kM64{.rows = 64, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
+    .stages = 7, .splits = 4, .band = 1, .fused = 0, .producers = 8, .lds_bytes = 212992};
+constexpr Tiling kM256{.rows = 64, .cols = 192, .waves = 12, .slices = 1, .steps = 2, .halves = 1,
+    .stages = 3, .splits = 2, .band = 4, .fused = 0, .producers = 8, .lds_bytes = 207872};
 constexpr PreparedTiling kM1024{.rows = 128, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
     .stages = {4, 5}, .splits = 1, .band = 8, .short_rows = 64, .staged = 1, .lds = 223232};
 constexpr PreparedTiling kLarge{.rows = 160, .cols = 192, .waves = 12, .slices = 1, .steps = 1,

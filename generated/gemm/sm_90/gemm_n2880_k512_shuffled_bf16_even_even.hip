@@ -8,16 +8,16 @@ namespace ws::gemm::WS_NAME {
 constexpr Problem kProblem{.n = 2880, .k = 512, .layout = Layout::shuffled, .bias = false,
     .a_dtype = Dtype::bf16, .out_dtype = Dtype::bf16,
     .scale_rule = ScaleRule::even, .ties = Ties::even};
-constexpr Tiling kM4{.rows = 8, .cols = 64, .waves = 8, .slices = 2, .steps = 1,
-    .stages = 1, .splits = 2, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 17408};
+constexpr Tiling kM4{.rows = 8, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
+    .stages = 1, .splits = 4, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 17408};
 constexpr Tiling kM16{.rows = 16, .cols = 64, .waves = 4, .slices = 1, .steps = 2,
     .stages = 1, .splits = 2, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 21504};
-constexpr Tiling kM32{.rows = 16, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
-    .stages = 1, .splits = 2, .band = 2, .fused = 1, .producers = 4, .lds_bytes = 32768};
-constexpr Tiling kM64{.rows = 16, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 1, .splits = 2, .band = 4, .fused = 1, .producers = 4, .lds_bytes = 44032};
-constexpr Tiling kM256{.rows = 32, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 2, .splits = 1, .band = 8, .fused = 1, .producers = 8, .lds_bytes = 89088};
+constexpr Tiling kM32{.rows = 32, .cols = 64, .waves = 4, .slices = 1, .steps = 2,
+    .stages = 1, .splits = 2, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 31744};
+constexpr Tiling kM64{.rows = 32, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
+    .stages = 2, .splits = 2, .band = 2, .fused = 1, .producers = 4, .lds_bytes = 47104};
+constexpr Tiling kM256{.rows = 64, .cols = 192, .waves = 12, .slices = 1, .steps = 1, .halves = 1,
+    .stages = 2, .splits = 2, .band = 4, .fused = 1, .producers = 8, .lds_bytes = 90112};
 constexpr PreparedTiling kM1024{.rows = 128, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
     .stages = {4, 4}, .splits = 1, .band = 8, .short_rows = 64, .staged = 1, .lds = 207872};
 constexpr PreparedTiling kLarge{.rows = 160, .cols = 192, .waves = 12, .slices = 1, .steps = 1,

@@ -9,16 +9,16 @@ namespace ws::gemm::WS_NAME {
 constexpr Problem kProblem{.n = 3072, .k = 1536, .layout = Layout::shuffled, .bias = false,
     .a_dtype = Dtype::bf16, .out_dtype = Dtype::bf16,
     .a_format = Format::mxfp8, .b_format = Format::mxfp4};
-constexpr Tiling kM4{.rows = 8, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 1, .splits = 6, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 38912};
-constexpr Tiling kM16{.rows = 16, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 1, .splits = 6, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 48128};
-constexpr Tiling kM32{.rows = 32, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 1, .splits = 6, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 66560};
-constexpr Tiling kM64{.rows = 32, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 2, .splits = 3, .band = 2, .fused = 1, .producers = 8, .lds_bytes = 106496};
-constexpr Tiling kM256{.rows = 64, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 3, .splits = 2, .band = 4, .fused = 1, .producers = 8, .lds_bytes = 207872};
+constexpr Tiling kM4{.rows = 8, .cols = 64, .waves = 12, .slices = 3, .steps = 1,
+    .stages = 2, .splits = 2, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 46080};
+constexpr Tiling kM16{.rows = 16, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
+    .stages = 2, .splits = 6, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 51200};
+constexpr Tiling kM32{.rows = 32, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
+    .stages = 3, .splits = 4, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 69632};
+constexpr Tiling kM64{.rows = 64, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
+    .stages = 3, .splits = 4, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 106496};
+constexpr Tiling kM256{.rows = 64, .cols = 192, .waves = 12, .slices = 1, .steps = 1, .halves = 1,
+    .stages = 6, .splits = 2, .band = 4, .fused = 1, .producers = 8, .lds_bytes = 217088};
 constexpr PreparedTiling kM1024{.rows = 128, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
     .stages = {4, 5}, .splits = 1, .band = 8, .short_rows = 64, .staged = 1, .lds = 223232};
 constexpr PreparedTiling kLarge{.rows = 256, .cols = 128, .waves = 8, .slices = 1, .steps = 1,

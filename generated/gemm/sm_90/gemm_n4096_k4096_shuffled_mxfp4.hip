@@ -14,10 +14,10 @@ constexpr Tiling kM16{.rows = 16, .cols = 64, .waves = 16, .slices = 4, .steps =
     .stages = 4, .splits = 2, .band = 1, .fused = 0, .producers = 8, .lds_bytes = 151552};
 constexpr Tiling kM32{.rows = 32, .cols = 64, .waves = 8, .slices = 2, .steps = 1,
     .stages = 8, .splits = 2, .band = 1, .fused = 0, .producers = 8, .lds_bytes = 219136};
-constexpr PreparedTiling kM64{.rows = 64, .cols = 64, .waves = 8, .slices = 2, .steps = 1,
-    .stages = {4, 8}, .splits = 2, .band = 1, .short_rows = 64, .staged = 0, .lds = 223232};
-constexpr PreparedTiling kM256{.rows = 128, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
-    .stages = {4, 6}, .splits = 2, .band = 2, .short_rows = 64, .staged = 0, .lds = 227328};
+constexpr PreparedTiling kM64{.rows = 64, .cols = 64, .waves = 8, .slices = 2, .steps = 2,
+    .stages = {2, 4}, .splits = 2, .band = 1, .short_rows = 64, .staged = 0, .lds = 215040};
+constexpr PreparedTiling kM256{.rows = 128, .cols = 64, .waves = 8, .slices = 2, .steps = 1,
+    .stages = {3, 3}, .splits = 1, .band = 2, .short_rows = 64, .staged = 0, .lds = 228352};
 constexpr PreparedTiling kM1024{.rows = 256, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
     .stages = {3, 2}, .splits = 1, .band = 4, .short_rows = 128, .staged = 1, .lds = 227328};
 constexpr PreparedTiling kLarge{.rows = 256, .cols = 128, .waves = 8, .slices = 1, .steps = 1,

@@ -13,12 +13,12 @@ constexpr Tiling kM4{.rows = 8, .cols = 64, .waves = 8, .slices = 2, .steps = 1,
     .stages = 1, .splits = 2, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 17408};
 constexpr Tiling kM16{.rows = 16, .cols = 64, .waves = 4, .slices = 1, .steps = 2,
     .stages = 1, .splits = 2, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 21504};
-constexpr Tiling kM32{.rows = 16, .cols = 64, .waves = 8, .slices = 2, .steps = 1,
-    .stages = 2, .splits = 1, .band = 2, .fused = 1, .producers = 4, .lds_bytes = 37888};
-constexpr Tiling kM64{.rows = 32, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
-    .stages = 1, .splits = 2, .band = 2, .fused = 1, .producers = 8, .lds_bytes = 45056};
-constexpr Tiling kM256{.rows = 32, .cols = 256, .waves = 16, .slices = 1, .steps = 2,
-    .stages = 2, .splits = 1, .band = 8, .fused = 1, .producers = 8, .lds_bytes = 107520};
+constexpr Tiling kM32{.rows = 32, .cols = 64, .waves = 4, .slices = 1, .steps = 2,
+    .stages = 1, .splits = 2, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 31744};
+constexpr Tiling kM64{.rows = 32, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
+    .stages = 2, .splits = 2, .band = 2, .fused = 1, .producers = 4, .lds_bytes = 47104};
+constexpr Tiling kM256{.rows = 64, .cols = 128, .waves = 8, .slices = 1, .steps = 2, .halves = 1,
+    .stages = 2, .splits = 1, .band = 4, .fused = 1, .producers = 8, .lds_bytes = 103424};
 constexpr PreparedTiling kM1024{.rows = 256, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
     .stages = {3, 2}, .splits = 1, .band = 4, .short_rows = 128, .staged = 1, .lds = 227328};
 constexpr PreparedTiling kLarge{.rows = 256, .cols = 128, .waves = 8, .slices = 1, .steps = 1,

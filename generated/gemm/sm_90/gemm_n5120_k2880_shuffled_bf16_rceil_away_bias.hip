@@ -12,10 +12,10 @@ constexpr Tiling kM4{.rows = 8, .cols = 192, .waves = 12, .slices = 1, .steps = 
     .stages = 3, .splits = 4, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 101376};
 constexpr Tiling kM16{.rows = 16, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
     .stages = 3, .splits = 4, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 118784};
-constexpr Tiling kM32{.rows = 32, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 3, .splits = 4, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 152576};
-constexpr Tiling kM64{.rows = 64, .cols = 192, .waves = 12, .slices = 1, .steps = 2,
-    .stages = 3, .splits = 4, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 220160};
+constexpr Tiling kM32{.rows = 32, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
+    .stages = 6, .splits = 4, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 161792};
+constexpr Tiling kM64{.rows = 64, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
+    .stages = 6, .splits = 4, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 229376};
 constexpr PreparedTiling kM256{.rows = 128, .cols = 192, .waves = 12, .slices = 1, .steps = 1,
     .stages = {4, 3}, .splits = 2, .band = 2, .short_rows = 64, .staged = 0, .lds = 228352};
 constexpr PreparedTiling kM1024{.rows = 176, .cols = 128, .waves = 8, .slices = 1, .steps = 1,

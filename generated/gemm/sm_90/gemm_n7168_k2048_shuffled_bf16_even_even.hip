@@ -14,10 +14,10 @@ constexpr Tiling kM16{.rows = 16, .cols = 128, .waves = 8, .slices = 1, .steps =
     .stages = 4, .splits = 2, .band = 1, .fused = 1, .producers = 4, .lds_bytes = 112640};
 constexpr Tiling kM32{.rows = 32, .cols = 128, .waves = 8, .slices = 1, .steps = 2,
     .stages = 4, .splits = 2, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 149504};
-constexpr PreparedTiling kM64{.rows = 64, .cols = 64, .waves = 8, .slices = 2, .steps = 2,
-    .stages = {2, 4}, .splits = 1, .band = 1, .short_rows = 64, .staged = 0, .lds = 205824};
-constexpr PreparedTiling kM256{.rows = 128, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
-    .stages = {4, 8}, .splits = 1, .band = 2, .short_rows = 64, .staged = 1, .lds = 223232};
+constexpr Tiling kM64{.rows = 64, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
+    .stages = 8, .splits = 2, .band = 1, .fused = 1, .producers = 8, .lds_bytes = 231424};
+constexpr PreparedTiling kM256{.rows = 256, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
+    .stages = {2, 3}, .splits = 2, .band = 1, .short_rows = 128, .staged = 0, .lds = 229376};
 constexpr PreparedTiling kM1024{.rows = 256, .cols = 128, .waves = 8, .slices = 1, .steps = 1,
     .stages = {3, 2}, .splits = 1, .band = 4, .short_rows = 128, .staged = 1, .lds = 227328};
 constexpr PreparedTiling kLarge{.rows = 256, .cols = 128, .waves = 8, .slices = 1, .steps = 1,

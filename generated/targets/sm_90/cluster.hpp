@@ -50,13 +50,15 @@ class Mailbox {
   static WS_DEVICE void meet() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
   // Stores `value` in the LDS of the cluster's workgroup `rank`, at the offset that `shared` has
-  // here, and counts its bytes at that workgroup's mailbox.
-  WS_DEVICE void send(u32 rank, void* shared, f32x4 value) const {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
-                 "[%0], {%1, %2, %3, %4}, [%5];"
+  // here, and counts its bytes at that workgroup's mailbox. It is predicated on `wanted`.
+  WS_DEVICE void send(u32 rank, void* shared, f32x4 value, bool wanted = true) const {
+    asm volatile("{ .reg .pred wanted;\n"
+                 "  setp.ne.u32 wanted, %6, 0;\n"
+                 "  @wanted st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+                 "[%0], {%1, %2, %3, %4}, [%5]; }"
                  :
                  : "r"(remote(rank, shared)), "f"(value.x), "f"(value.y), "f"(value.z),
-                   "f"(value.w), "r"(remote(rank, this))
+                   "f"(value.w), "r"(remote(rank, this)), "r"(u32(wanted))
                  : "memory");
   }
 

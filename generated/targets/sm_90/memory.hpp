@@ -52,6 +52,27 @@ WS_DEVICE void store(void* address, T value) {
   *static_cast<WordOf<T>*>(address) = bit_cast<WordOf<T>>(value);
 }
 
+// A predicated store to global memory. With a branch, the compiler would sink into it all that
+// leads to the store, and several stores would wait for that in turn.
+WS_YIELDS WS_DEVICE void store_if(bool wanted, void* global, u32x2 value) {
+  asm volatile("{ .reg .pred wanted;\n"
+               "  setp.ne.u32 wanted, %0, 0;\n"
+               "  @wanted st.global.v2.u32 [%1], {%2, %3}; }"
+               :
+               : "r"(u32(wanted)), "l"(global), "r"(value.x), "r"(value.y)
+               : "memory");
+}
+
+WS_YIELDS WS_DEVICE void store_if(bool wanted, void* global, u32x4 value) {
+  asm volatile("{ .reg .pred wanted;\n"
+               "  setp.ne.u32 wanted, %0, 0;\n"
+               "  @wanted st.global.v4.u32 [%1], {%2, %3, %4, %5}; }"
+               :
+               : "r"(u32(wanted)), "l"(global), "r"(value.x), "r"(value.y), "r"(value.z),
+                 "r"(value.w)
+               : "memory");
+}
+
 template <class T>
 WS_DEVICE T load_invariant(const T* address) {
   return __ldg(address);

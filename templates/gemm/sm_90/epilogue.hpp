@@ -61,42 +61,41 @@ class SplitK {
     shared_memory<Lds>().mailbox.open(own_shares * sizeof(Lds::received[0]));
   }
 
-  // Whether this wave is left with anything to write.
+  // Leaves in `totals` every kSplits-th of the wave's fragments, and tells whether that is any.
   WS_DEVICE bool reduce(Totals<S>& totals) const {
-    Lds& lds = shared_memory<Lds>();
+    Lds& lds = held_shared_memory<Lds>();
+    const u32 first_share = totals.col_wave() * totals.kFragments + totals.first;
+    const u32 first_owner = first_share % S::kSplits;
+    // In each round of kSplits passes, every split owns one.
+    const u32 own_pass = split_ - first_owner + (split_ < first_owner) * S::kSplits;
+    auto* const places = lds.received + first_share / S::kSplits;
+
     Mailbox::meet();
-    bool keeps_any = false;
 #pragma unroll
-    for (int pass = 0; pass < totals.kPasses; ++pass) {
-      const u32 owner = share(pass) % S::kSplits;
-      if (totals.kept[pass] && owner != split_) {
-        lds.mailbox.send(owner, partial(pass, split_ - (split_ > owner)), totals.values[pass]);
-      }
-      keeps_any |= totals.kept[pass] &= owner == split_;
+    for (u32 pass = 0; pass < totals.kPasses; ++pass) {
+      const u32 round = pass / S::kSplits, unwrapped = first_owner + pass % S::kSplits;
+      const u32 wraps = unwrapped >= S::kSplits, owner = unwrapped - wraps * S::kSplits;
+      lds.mailbox.send(owner, &places[round + wraps][split_ - (split_ > owner)][lane_index()],
+                       totals.values[pass], totals.has(pass) && owner != split_);
+      if (pass % S::kSplits == 0 || owner == split_) totals.values[round] = totals.values[pass];
     }
-    if (!keeps_any) return false;
+    totals.first += own_pass;
+    if (!totals.holds(0)) return false;
 
     lds.mailbox.wait();
 #pragma unroll
-    for (int pass = 0; pass < totals.kPasses; ++pass) {
-      if (!totals.kept[pass]) continue;
+    for (int round = 0; round < totals.kRounds; ++round) {
+      if (!totals.holds(round)) break;
 #pragma unroll
       for (int other = 0; other < kOthers; ++other) {
-        totals.values[pass] += load<f32x4>(partial(pass, other));
+        totals.values[round] +=
+            load<f32x4>(&places[round + (split_ < first_owner)][other][lane_index()]);
       }
     }
     return true;
   }
 
  private:
-  static WS_DEVICE u32 share(int pass) {
-    return Totals<S>::fragment(pass) * Totals<S>::kColWaves + Totals<S>::col_wave();
-  }
-
-  static WS_DEVICE f32x4* partial(int pass, u32 other) {
-    return &shared_memory<Lds>().received[share(pass) / S::kSplits][other][lane_index()];
-  }
-
   u32 split_;
 };
 
@@ -119,15 +118,19 @@ class Writer {
   u32 stride, rows, cols;
 
   WS_DEVICE void write(const Totals<S>& totals) const {
+    typename Floats<kDtype>::Quad quads[Totals<S>::kRounds];
 #pragma unroll
-    for (int pass = 0; pass < totals.kPasses; ++pass) {
-      if (!totals.kept[pass]) continue;
-      const auto quad = by_row(Floats<kDtype>::pack(totals.values[pass]));
-      const u32 row = totals.fragment(pass) % kRowHalves<S> * kHalfRows + lane_row();
-      const u32 col = S::first_wave_col() + totals.fragment(pass) / kRowHalves<S> * kTileRows +
-                      4 * lane_quarter();
-      if (row >= rows || col >= cols) continue;
-      store(out.address(row * stride + col * kBytesOf<kDtype>), quad);
+    for (int round = 0; round < totals.kRounds; ++round) {
+      quads[round] = by_row(Floats<kDtype>::pack(totals.values[round]));
+    }
+#pragma unroll
+    for (int round = 0; round < totals.kRounds; ++round) {
+      const u32 fragment = totals.first + round * S::kSplits;
+      const u32 row = fragment % kRowHalves<S> * kHalfRows + lane_row();
+      const u32 tile = S::kColTiles == 1 ? 0 : fragment / kRowHalves<S>;
+      const u32 col = S::first_wave_col() + tile * kTileRows + 4 * lane_quarter();
+      store_if(totals.holds(round) && row < rows && col < cols,
+               out.address(row * stride + col * kBytesOf<kDtype>), quads[round]);
     }
   }
 };

@@ -97,6 +97,12 @@ WS_DEVICE u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
   return a;
 }
 
+// The larger magnitude in each half, with the sign of the product. A NaN is the largest.
+WS_DEVICE u32 larger_magnitude_bf16x2(u32 a, u32 b) {
+  asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // Two E8M0 scales as a pair of bf16. The maximum turns byte 0 into 2^-127, and the multiplication
 // by zero turns byte 255 from infinity into NaN.
 WS_DEVICE u32 e8m0_to_bf16x2(u32 low, u32 high) {

@@ -66,8 +66,25 @@ WS_DEVICE u32x4 round_to_fp4(u32x4 values, u32 scale) {
   return values;
 }
 
-// The same for e4m3, under a scale that leaves nothing above 448. Its step is p / 8, as bf16's is
-// near 24 p, down to p = 1 / 64.
+constexpr u32 kQuickFp4End = 0x7C00;  // The bits of 2^121.
+
+// The same in three instructions for a pair, rather than seven, if every magnitude is under both
+// kQuickFp4End and 7 times the scale. Near 64 v, bf16's step is what FP4's is near v, so taking
+// 64 v away and adding it again rounds v. FP4's step stops shrinking at twice the scale, so values
+// under `least` take 64 times that instead.
+WS_DEVICE u32x4 quickly_round_to_fp4(u32x4 values, u32 scale) {
+  constexpr u32 k64 = 0x42804280, kSigns = 0x80008000;
+  const u32 least = larger(scale * 0x00800080 + 0x00400040, 0x00600060u);  // 1.5 times the scale.
+#pragma unroll
+  for (int n = 0; n < 4; ++n) {
+    const u32 pair = larger_magnitude_bf16x2(values[n], least);
+    values[n] = multiply_add_bf16x2(pair, k64, multiply_add_bf16x2(pair, k64 | kSigns, values[n]));
+  }
+  return values;
+}
+
+// As round_to_fp4, for e4m3 under a scale that leaves nothing above 448. Its step is p / 8, as
+// bf16's is near 24 p, down to p = 1 / 64.
 WS_DEVICE u32x4 round_to_fp8(u32x4 values, u32 scale) {
   constexpr u32 kLeastNormal = 0x3C803C80, k24 = 0x41C041C0, kSigns = 0x80008000;
   const u32 reciprocal = (2 * kUnitScale - scale) * 0x00800080, scales = e8m0_to_bf16x2(scale);

@@ -24,18 +24,19 @@ WS_DEVICE void finish_products(Accumulators<S>& acc) {
   for (auto& tile : acc) hold_registers(tile);
 }
 
-// Adds up the slices through LDS, in a fixed order. The waves that share columns take *fragments*
-// of 8 rows by 16 columns round-robin. With one slice these are the wave's accumulators.
+// Adds up the slices through LDS, in a fixed order. The waves that share columns each take a run of
+// *fragments*, of 8 rows by 16 columns. With one slice these are the wave's accumulators.
 template <class S>
 struct Totals {
   using Accumulators = matmul::Accumulators<S>;
   static constexpr int kFragments = S::kColTiles * kRowHalves<S>;
   static constexpr int kPasses = ceil_div(kFragments, S::kSlices);
+  static constexpr int kRounds = ceil_div(kPasses, S::kSplits);
   static constexpr int kColWaves = S::kWaves / S::kSlices;
   using Exchange = f32x4[S::kSlices > 1 ? S::kWaves * kFragments * kWaveLanes : 1];
 
   f32x4 values[kPasses];
-  bool kept[kPasses];  // Whether it is this wave's to write.
+  u32 first = S::slice() * kPasses;  // The fragment in values[0].
 
   WS_DEVICE Totals(const Accumulators& acc, Exchange& exchange, u32 /* rows */) {
     const auto slot = [&](u32 slice, u32 fragment) {
@@ -50,18 +51,27 @@ struct Totals {
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      kept[pass] = (pass + 1) * S::kSlices <= kFragments || fragment(pass) < kFragments;
       values[pass] = fragment_of(acc, pass);
-      if (S::kSlices == 1 || !kept[pass]) continue;
-      values[pass] = load<f32x4>(slot(0, fragment(pass)));
+      if (S::kSlices == 1 || !has(pass)) continue;
+      values[pass] = load<f32x4>(slot(0, first + pass));
 #pragma unroll
       for (int slice = 1; slice < S::kSlices; ++slice) {
-        values[pass] += load<f32x4>(slot(slice, fragment(pass)));
+        values[pass] += load<f32x4>(slot(slice, first + pass));
       }
     }
   }
 
-  static WS_DEVICE u32 fragment(int pass) { return pass * S::kSlices + S::slice(); }
+  // Whether the wave's run is so long.
+  static WS_DEVICE bool has(u32 pass) {
+    return kFragments % S::kSlices == 0 || S::slice() * kPasses + pass < kFragments;
+  }
+
+  // Whether values[round] is the wave's to write, once the splits are added up.
+  WS_DEVICE bool holds(u32 round) const {
+    const u32 pass = first - S::slice() * kPasses + round * S::kSplits;
+    return ((round + 1) * S::kSplits <= kPasses || pass < kPasses) && has(pass);
+  }
+
   static WS_DEVICE u32 col_wave() { return S::first_wave_col() / S::kWaveCols; }
 
   static WS_DEVICE f32x4 fragment_of(const Accumulators& acc, int fragment) {

@@ -63,11 +63,7 @@ class WeightReader<S, kLayout, kCache, kRuns> : public DenseColumns<S, kLayout> 
 
   WS_DEVICE WeightReader(const u8* codes, const Scales<kLayout, S::kBlocks, S::kB>& /* none */,
                          u32 rows, u32 first_row)
-      : DenseColumns<S, kLayout>(codes, rows) {
-    move_to(first_row);
-  }
-
-  WS_DEVICE void move_to(u32 first_row) { this->move_codes_to(first_row); }
+      : DenseColumns<S, kLayout>(codes, rows, first_row) {}
 
   WS_DEVICE void copy(u32 k_tile, WeightStage<S>& stage) const {
     this->copy_codes(k_tile, stage.codes);
@@ -81,10 +77,11 @@ class WeightReader<S, kLayout, kCache, kRuns> : public DenseColumns<S, kLayout> 
 };
 
 // Adds one K tile's products, as one wgmma group.
-template <class S>
+template <class S, class Wait>
 WS_DEVICE void multiply(const Stage<S>& stage, u32 first_step,
                         const WideWeights<S> (&weights)[S::kSteps][S::kColTiles],
-                        Accumulators<S>& acc) {
+                        Accumulators<S>& acc, Wait wait_for_stage) {
+  wait_for_stage();
   const TileDescriptor first(stage.tiles[first_step][0]);
   wgmma_fence();
 #pragma unroll

@@ -44,7 +44,8 @@ using WeightCodes = u32x4[S::kColTiles][S::kSteps * kRowChunks<S::kB> * kTileRow
 // end repeat the last one, and blocks past the end of K are zero.
 //
 // The main loops are bound by their count of instructions, so a lane's addresses are worked out
-// once, and held.
+// once, and held. A format's reader does that in `aim_copies` and `aim_reads`, which are separate
+// so that nothing needless delays the first copy.
 template <class S, Layout kLayout>
 class Columns {
   static constexpr bool kShuffled = kLayout == Layout::shuffled;
@@ -56,11 +57,14 @@ class Columns {
   static constexpr int kCopyRows = kWaveLanes / kCopyChunks;
 
  public:
-  WS_DEVICE Columns(const u8* codes, u32 rows) : codes_(codes), last_tile_(rows - kTileRows) {}
+  WS_DEVICE Columns(const u8* codes, u32 rows, u32 first_row)
+      : codes_(codes), last_tile_(rows - kTileRows), first_row_(first_row) {}
 
- protected:
-  WS_DEVICE void move_codes_to(u32 first_row) {
-    first_row_ = first_row;
+  // The reader must be aimed again.
+  WS_DEVICE void move_to(u32 first_row) { first_row_ = first_row; }
+
+  WS_DEVICE void aim_copies() {
+    target_ = held_for_good(place(own_row(), own_chunk()));
 #pragma unroll
     for (int tile = 0; tile < S::kColTiles; ++tile) {
       const u32 own = offset(own_row(), S::slice() * kChunks + own_chunk());
@@ -68,6 +72,7 @@ class Columns {
     }
   }
 
+ protected:
   WS_DEVICE void copy_codes(u32 k_tile, WeightCodes<S>& codes) const {
 #pragma unroll
     for (int tile = 0; tile < S::kColTiles; ++tile) {
@@ -91,7 +96,7 @@ class Columns {
     return 16 * (row * kChunks + (chunk ^ (kFp4 ? row % 2 * 4 % kChunks : spread % 8)));
   }
 
-  // That many rows and chunks beyond the place `own`, whose own share no bit with them.
+  // `own` is place(r, c), and this finds place(r + row, c + chunk). Neither sum may carry.
   template <class Chunk>
   static WS_DEVICE Chunk* beyond(Chunk* tile, u32 own, u32 row, u32 chunk) {
     const u32 step = place(row, chunk);
@@ -125,7 +130,7 @@ class Columns {
   const u8* codes_;
   u32 last_tile_, first_row_;
   const u8* sources_[S::kColTiles];
-  u32 target_ = held_for_good(place(own_row(), own_chunk()));
+  u32 target_;
 };
 
 }  // namespace ws::matmul

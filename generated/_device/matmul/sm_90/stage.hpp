@@ -93,13 +93,13 @@ struct Rows {
   template <u32 kChunks, class Place>
   WS_DEVICE void copy(const Patch<S>& patch, Place place) const {
     const u32 chunk = lane_index() % kChunks, own_row = lane_index() / kChunks;
-    const u8* own =
-        data + (patch.first_block * (kChunks / kStepBlocks) + chunk) * u32(sizeof(u32x4));
+    const u8* own = data + u64(patch.first_block) * (kChunks / kStepBlocks * sizeof(u32x4));
     const bool in_k = is_within_k<S>(patch.first_block + chunk / (kChunks / kStepBlocks));
 #pragma unroll
     for (u32 n = 0; n < kHalfRows; n += kWaveLanes / kChunks) {
       const u32 row = patch.first_row + own_row + n;
-      copy_chunk_or_zeros(place(own_row + n, chunk), own + row * stride, row < count && in_k);
+      copy_chunk_or_zeros(place(own_row + n, chunk),
+                          own + (row * stride + chunk * u32(sizeof(u32x4))), row < count && in_k);
     }
   }
 

@@ -14,6 +14,11 @@ class DenseColumns : public Columns<S, kLayout> {
  public:
   using Columns<S, kLayout>::Columns;
 
+  WS_DEVICE void aim_reads() {
+    const u32 row = tile_col<S>(lane_index() / kHalfRows % 2, lane_index() % kHalfRows);
+    own_ = held_for_good(this->place(row, lane_index() / 16));
+  }
+
  protected:
   WS_DEVICE void read_operands(const WeightCodes<S>& codes, int step, int tile,
                                DenseOperands<S>& operands) const {
@@ -26,8 +31,7 @@ class DenseColumns : public Columns<S, kLayout> {
   }
 
  private:
-  u32 own_ = held_for_good(this->place(
-      tile_col<S>(lane_index() / kHalfRows % 2, lane_index() % kHalfRows), lane_index() / 16));
+  u32 own_;
 };
 
 }  // namespace ws::matmul

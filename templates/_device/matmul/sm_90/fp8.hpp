@@ -34,7 +34,7 @@ struct StepScales {
   }
 };
 
-// Codes take the patch's first side.
+// A row's 128 codes replace the first half of its 16-bit values.
 template <class S, dtypes::Dtype kDtype, class MxQuantizer>
   requires kMultipliesFp8<S>
 class QuantizingReader<S, kDtype, MxQuantizer> : public WideRows<S> {
@@ -53,8 +53,8 @@ class QuantizingReader<S, kDtype, MxQuantizer> : public WideRows<S> {
     for (int n = 0; n < 8; ++n)
       values[n] = dtypes::Octet<kDtype>{{block.chunks[n / 2]}}.half(n % 2);
     // As 16-bit integers, magnitudes are compared two at a time.
-    const u32 peak = reduce_quarters(quant::peak_of(block.chunks), Max{});
-    const auto scale = Quantizer::scale_for(dtypes::Floats<kDtype>::unpack(peak).x);
+    const u32 amax = reduce_quarters(quant::peak_of(block.chunks), Max{});
+    const auto scale = Quantizer::scale_for(dtypes::Floats<kDtype>::unpack(amax).x);
     sync_wave();
 #pragma unroll
     for (int chunk = 0; chunk < 2; ++chunk) {
@@ -119,11 +119,7 @@ class WeightReader<S, kLayout, kCache, kRuns> : public DenseColumns<S, kLayout> 
   using Fragment = Fp8Weights<S>;
 
   WS_DEVICE WeightReader(const u8* codes, const StepScales<S::kB>& scales, u32 rows, u32 first_row)
-      : DenseColumns<S, kLayout>(codes, rows), scales_(scales) {
-    move_to(first_row);
-  }
-
-  WS_DEVICE void move_to(u32 first_row) { this->move_codes_to(first_row); }
+      : DenseColumns<S, kLayout>(codes, rows, first_row), scales_(scales) {}
 
   WS_DEVICE void copy(u32 k_tile, WeightStage<S>& stage) const {
     this->copy_codes(k_tile, stage.codes);
@@ -150,10 +146,11 @@ class WeightReader<S, kLayout, kCache, kRuns> : public DenseColumns<S, kLayout> 
 };
 
 // Adds one K tile's products. While a warpgroup scales its sums, the others use the tensor cores.
-template <class S>
+template <class S, class Wait>
 WS_DEVICE void multiply(const Stage<S>& stage, u32 first_step,
                         const Fp8Weights<S> (&weights)[S::kSteps][S::kColTiles],
-                        Accumulators<S>& acc) {
+                        Accumulators<S>& acc, Wait wait_for_stage) {
+  wait_for_stage();
   const TileDescriptor first(stage.tiles[first_step][0]);
 #pragma unroll
   for (int group = 0; group < S::kSteps * S::kColTiles; ++group) {

@@ -51,6 +51,11 @@ struct KSpan {
   WS_DEVICE u32 count() const {
     return kAll % S::kSplits ? smaller<u32>(S::kKTiles, kAll - first) : S::kKTiles;
   }
+
+  // The first test is for the compiler: even the last split has so many.
+  WS_DEVICE bool has(u32 k_tile) const {
+    return k_tile < kAll - (S::kSplits - 1) * S::kKTiles || k_tile < count();
+  }
 };
 
 // A wave's weights for one K tile, in registers. Each lane's own copies of it must have finished.
@@ -73,17 +78,26 @@ template <class S, class Activations, class Weights>
 class MainLoop {
   static constexpr u32 kStages = Stages<S>::kCount;
   static constexpr bool kRefills = S::kKTiles > kStages;
-  static constexpr u32 kRowsAhead = kStages - kRefills;  // One stage is being multiplied.
+  using Position = RingPosition<kStages>;
+
+  // A unit's loads are served in order, and a wave stalls once too many wait. So each operand's
+  // copies run only about this far ahead. One stage of rows is being multiplied.
+  static constexpr u32 kBytesAhead = 48 * 1024;
+  static constexpr u32 kRowsAhead =
+      smaller(larger<u32>(kBytesAhead / sizeof(Stage<S>), 2), kStages - kRefills);
+  static constexpr u32 kWeightsAhead =
+      smaller(larger<u32>(kBytesAhead / S::kWaves / sizeof(WeightStage<S>), 3), kStages);
 
  public:
-  // The barrier also puts the activations, which take the longer to convert, ahead of all weights
-  // but the first.
+  // The barrier also puts the first K tile's copies ahead of all others.
   WS_DEVICE MainLoop(const Activations& activations, const Weights& weights, u32 split, u32)
       : activations_(activations), weights_(weights), span_(split) {
     const bool produces = is_producer<S>();
     if (produces) {
-#pragma unroll 1
-      for (u32 k_tile = 0; k_tile < kRowsAhead; ++k_tile) copy_rows(k_tile);
+      copy_rows(0, 0);
+    } else {
+      weights_.aim_copies();
+      copy_weights(0, 0);
     }
     if (thread_index() == 0) {
 #pragma unroll
@@ -92,11 +106,13 @@ class MainLoop {
         if (kRefills) stages_.ring.empty[stage].open(S::kThreads);
       }
     }
-    if (!produces) copy_weights(0);
     sync_workgroup();
-    if (!produces) {
+    if (produces) {
 #pragma unroll 1
-      for (u32 k_tile = 1; k_tile < kStages; ++k_tile) copy_weights(k_tile);
+      for (u32 k_tile = 1; k_tile < kRowsAhead; ++k_tile) copy_rows(k_tile, k_tile);
+    } else {
+#pragma unroll 1
+      for (u32 k_tile = 1; k_tile < kWeightsAhead; ++k_tile) copy_weights(k_tile, k_tile);
     }
   }
 
@@ -112,70 +128,69 @@ class MainLoop {
 
  private:
   WS_DEVICE void produce() const {
+    Position at, ahead = Position::of(kRowsAhead);
 #pragma unroll 1
-    for (u32 k_tile = 0; k_tile < span_.count(); ++k_tile) {
+    for (u32 k_tile = 0; k_tile < span_.count(); ++k_tile, advance(at), advance(ahead)) {
       wait_for_copies<kRowsAhead - 1>();
       sync_wave();
-      for_each_patch(k_tile, [&](const Patch<S>& patch) { activations_.convert(patch); });
+      for_each_patch(k_tile, at.stage, [&](const Patch<S>& patch) { activations_.convert(patch); });
       fence_async_proxy();
-      stages_.ring.producer_commit(at(k_tile));
-      if (kRefills && k_tile > 0 && k_tile + kRowsAhead < span_.count()) {
-        // The next copies go to the stage of the K tile before this one, in its next phase.
-        stages_.ring.producer_acquire({at(k_tile - 1).stage, at(k_tile - 1).phase + 1});
-      }
-      kRefills ? copy_rows(k_tile + kRowsAhead) : commit_copies();
+      stages_.ring.producer_commit(at);
+      const u32 next = k_tile + kRowsAhead;
+      if (kRefills && span_.has(next)) stages_.ring.producer_acquire(ahead);
+      kRowsAhead < S::kKTiles ? copy_rows(next, ahead.stage) : commit_copies();
     }
   }
 
-  WS_DEVICE void consume(Accumulators<S>& acc) const {
+  WS_DEVICE void consume(Accumulators<S>& acc) {
     const u32 first_step = read_lane(S::slice(), 0) * S::kSteps;
+    weights_.aim_reads();
 #pragma unroll
     for (auto& tile : acc) hold_registers(tile);
+    Position at, ahead = Position::of(kWeightsAhead);
 #pragma unroll 1
-    for (u32 k_tile = 0; k_tile < span_.count(); ++k_tile) {
-      wait_for_copies<kStages - 1>();
-      const Fragments<S, Weights> cols(weights_, span_.first + k_tile, own_weights(k_tile));
+    for (u32 k_tile = 0; k_tile < span_.count(); ++k_tile, advance(at), advance(ahead)) {
+      wait_for_copies<kWeightsAhead - 1>();
+      const Fragments<S, Weights> cols(weights_, span_.first + k_tile, own_weights(at.stage));
       if (kRefills) sync_wave();
-      kRefills ? copy_weights(k_tile + kStages) : commit_copies();
+      const u32 stage = kWeightsAhead == kStages ? at.stage : ahead.stage;
+      kWeightsAhead < S::kKTiles ? copy_weights(k_tile + kWeightsAhead, stage) : commit_copies();
 
-      stages_.ring.consumer_wait(at(k_tile));
-      multiply<S>(stages_.operands.rows[at(k_tile).stage], first_step, cols.values, acc);
-      if (kRefills) stages_.ring.consumer_release(at(k_tile).stage);
+      multiply<S>(stages_.operands.rows[at.stage], first_step, cols.values, acc,
+                  [&] { stages_.ring.consumer_wait(at); });
+      if (kRefills) stages_.ring.consumer_release(at.stage);
     }
   }
 
   // Past the last K tile these commit an empty group, so that the waits can count.
-  WS_DEVICE void copy_rows(u32 k_tile) const {
-    if (k_tile < span_.count()) {
-      for_each_patch(k_tile, [&](const Patch<S>& patch) { activations_.copy(patch); });
+  WS_DEVICE void copy_rows(u32 k_tile, u32 stage) const {
+    if (span_.has(k_tile)) {
+      for_each_patch(k_tile, stage, [&](const Patch<S>& patch) { activations_.copy(patch); });
     }
     commit_copies();
   }
 
-  WS_DEVICE void copy_weights(u32 k_tile) const {
-    if (k_tile < span_.count()) weights_.copy(span_.first + k_tile, own_weights(k_tile));
+  WS_DEVICE void copy_weights(u32 k_tile, u32 stage) const {
+    if (span_.has(k_tile)) weights_.copy(span_.first + k_tile, own_weights(stage));
     commit_copies();
   }
 
   // Those of this producer wave.
   template <class Body>
-  WS_DEVICE void for_each_patch(u32 k_tile, Body body) const {
-    Stage<S>& stage = stages_.operands.rows[at(k_tile).stage];
+  WS_DEVICE void for_each_patch(u32 k_tile, u32 stage, Body body) const {
 #pragma unroll 2
     for (u32 pass = 0; pass < ceil_div(Patch<S>::kCount, S::kProducers); ++pass) {
       const u32 index = pass * S::kProducers + (wave_index() - S::kWaves) % S::kProducers;
       if (Patch<S>::kCount % S::kProducers && index >= Patch<S>::kCount) break;
-      body(Patch<S>(stage, span_.first + k_tile, index));
+      body(Patch<S>(stages_.operands.rows[stage], span_.first + k_tile, index));
     }
   }
 
-  WS_DEVICE WeightStage<S>& own_weights(u32 k_tile) const {
-    return stages_.operands.cols[at(k_tile).stage][wave_];
+  WS_DEVICE WeightStage<S>& own_weights(u32 stage) const {
+    return stages_.operands.cols[stage][wave_];
   }
 
-  static WS_DEVICE RingPosition<kStages> at(u32 k_tile) {
-    return kRefills ? RingPosition<kStages>::of(k_tile) : RingPosition<kStages>{k_tile, 0};
-  }
+  static WS_DEVICE void advance(Position& at) { kRefills ? at.advance() : void(++at.stage); }
 
   Stages<S>& stages_ = held_shared_memory<Stages<S>>();
   Activations activations_;

@@ -7,16 +7,32 @@
 
 namespace ws::matmul {
 
-// Eight values of a block, as bf16.
+// As quant::peak_of, in half the instructions.
+WS_DEVICE u32 peak_of(const WideBlock& block) {
+  const auto& [a, b, c, d] = block.chunks;
+  constexpr auto larger = larger_magnitude_bf16x2;
+  const auto column = [&](int n) { return larger(larger(a[n], b[n]), larger(c[n], d[n])); };
+  const u32 pair = larger(larger(column(0), column(1)), larger(column(2), column(3)));
+  return larger(pair, repeat_half(pair, 1)) & 0x7FFF;
+}
+
+// The values of a block, as bf16.
 template <Format kFormat>
 struct MxValues;
 
 template <>
 struct MxValues<Format::mxfp4> {
-  // Quantised and dequantised. `peak` is the bits of the block's largest magnitude.
+  // Quantises and dequantises them. `amax` is the bits of their largest magnitude.
   template <class Quantizer>
-  static WS_DEVICE u32x4 round(u32x4 values, u32 peak) {
-    return round_to_fp4(Quantizer::break_ties(values), Quantizer::scale_for(peak));
+  static WS_DEVICE void round(WideBlock& block, u32 amax) {
+    const auto round_by = [&](auto rounded) {
+      const u32 scale = Quantizer::scale_for(amax);
+#pragma unroll
+      for (u32x4& chunk : block.chunks) chunk = rounded(Quantizer::break_ties(chunk), scale);
+    };
+    if (Quantizer::kStaysUnderSeven && amax < kQuickFp4End) [[likely]]
+      round_by(quickly_round_to_fp4);
+    else round_by(round_to_fp4);
   }
 
   // The n-th eight of a block's codes, times the pair in `scales`, and interleaved.
@@ -38,11 +54,9 @@ class QuantizingReader<S, kDtype, Quantizer> : public WideRows<S> {
     WideBlock block = this->own_block(patch);
 #pragma unroll
     for (u32x4& chunk : block.chunks) chunk = quant::rounded_to_odd<kDtype>({{chunk}});
-    const u32 peak = quant::peak_of(block.chunks);
+    MxValues<S::kA>::template round<Quantizer>(block, peak_of(block));
 #pragma unroll
-    for (u32x4& chunk : block.chunks) {
-      chunk = interleave_bf16(MxValues<S::kA>::template round<Quantizer>(chunk, peak));
-    }
+    for (u32x4& chunk : block.chunks) chunk = interleave_bf16(chunk);
     patch.put(block);
   }
 };

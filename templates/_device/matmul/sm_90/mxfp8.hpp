@@ -10,9 +10,11 @@ namespace ws::matmul {
 template <>
 struct MxValues<Format::mxfp8> {
   template <class>
-  static WS_DEVICE u32x4 round(u32x4 values, u32 peak) {
+  static WS_DEVICE void round(WideBlock& block, u32 amax) {
     using Quantizer = quant::Fp8Quantizer<quant::Fp8Rule::pow2>;
-    return round_to_fp8(values, Quantizer::scale_for(bit_cast<float>(peak << 16)).e8m0);
+    const u32 scale = Quantizer::scale_for(bit_cast<float>(amax << 16)).e8m0;
+#pragma unroll
+    for (u32x4& chunk : block.chunks) chunk = round_to_fp8(chunk, scale);
   }
 
   static WS_DEVICE u32x4 widen(const u32x4* block, int n, u32 scales) {

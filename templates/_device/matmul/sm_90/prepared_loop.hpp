@@ -79,6 +79,7 @@ class PreparedLoop {
       fence_async_proxy();
     }
     if (!is_producer<S>()) {
+      weights_.aim_copies();
 #pragma unroll 1
       for (u32 stage = 0; stage < S::kWeightStages; ++stage) copy_weights(stage);
     }
@@ -103,6 +104,7 @@ class PreparedLoop {
     const u32 first_step = read_lane(S::slice(), 0) * S::kSteps;
     Weights weights = weights_;
     if (S::kPersistent) weights.move_to(wave_col(tile));
+    weights.aim_reads();
 #pragma unroll
     for (auto& each : acc) hold_registers(each);
 #pragma unroll 1
@@ -112,8 +114,8 @@ class PreparedLoop {
       sync_wave();
       copy_weights(cols_at_.stage);
 
-      stages_.ring.consumer_wait(at_);
-      multiply<S>(stages_.operands.rows[at_.stage], first_step, cols.values, acc);
+      multiply<S>(stages_.operands.rows[at_.stage], first_step, cols.values, acc,
+                  [&] { stages_.ring.consumer_wait(at_); });
       if constexpr (kMultipliesFp8<S>) {
         // An arrival can overtake the loads of the rows' scales, and then so can a bulk copy. So
         // the arithmetic on those scales must come first.
@@ -155,6 +157,7 @@ class PreparedLoop {
       k_ahead_ = 0;
       ahead_.advance();
       weights_.move_to(wave_col(ahead_));
+      weights_.aim_copies();
     }
   }
 

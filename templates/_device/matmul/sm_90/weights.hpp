@@ -34,13 +34,26 @@ class WeightReader<S, kLayout, kCache, kRuns> : public Columns<S, kLayout> {
   using Fragment = WeightBlocks;
 
   WS_DEVICE WeightReader(const u8* codes, const MatrixScales& scales, u32 rows, u32 first_row)
-      : Columns<S, kLayout>(codes, rows), scales_(scales) {
-    move_to(first_row);
+      : Columns<S, kLayout>(codes, rows, first_row), scales_(scales) {}
+
+  WS_DEVICE void aim_copies() {
+    Columns<S, kLayout>::aim_copies();
+#pragma unroll
+    for (int n = 0; n < kScaleCopies * kShuffled; ++n) {
+      const u32 index = 2 * n + lane_index() / 16, row = this->tile_row(index % S::kColTiles) & ~31;
+      const u32 own = scales_.offset(row, index / S::kColTiles * 8) + lane_index() % 16 * 16;
+      scale_sources_[n] = held(scales_.buffer.address(own));
+    }
   }
 
-  WS_DEVICE void move_to(u32 first_row) {
-    this->move_codes_to(first_row);
-    if constexpr (kShuffled) move_scales();
+  WS_DEVICE void aim_reads() {
+    own_ = held_for_good(this->place(tile_col<S>(0), lane_block()));
+#pragma unroll
+    for (int tile = 0; tile < S::kColTiles * kShuffled; ++tile) {
+      const u32 row = this->tile_row(tile) % 32 + tile_col<S>(0);
+      own_scales_[tile] =
+          held_for_good(scales_.offset(row, this->first_block(0) % 8 + lane_block()));
+    }
   }
 
   // Starts the copies of a K tile.
@@ -78,21 +91,6 @@ class WeightReader<S, kLayout, kCache, kRuns> : public Columns<S, kLayout> {
  private:
   static constexpr int kScaleCopies = ceil_div(Stage::kScaleTiles, 2);
 
-  WS_DEVICE void move_scales() {
-#pragma unroll
-    for (int n = 0; n < kScaleCopies; ++n) {
-      const u32 index = 2 * n + lane_index() / 16, row = this->tile_row(index % S::kColTiles) & ~31;
-      const u32 own = scales_.offset(row, index / S::kColTiles * 8) + lane_index() % 16 * 16;
-      scale_sources_[n] = held(scales_.buffer.address(own));
-    }
-#pragma unroll
-    for (int tile = 0; tile < S::kColTiles; ++tile) {
-      const u32 row = this->tile_row(tile) % 32 + tile_col<S>(0);
-      own_scales_[tile] =
-          held_for_good(scales_.offset(row, this->first_block(0) % 8 + lane_block()));
-    }
-  }
-
   // Half a wave takes a tile of them.
   WS_DEVICE void copy_scales(u32 k_tile, Stage& stage) const {
     const u32 along = this->first_block(k_tile) / 8;
@@ -109,18 +107,18 @@ class WeightReader<S, kLayout, kCache, kRuns> : public Columns<S, kLayout> {
   // Where the lane copies scales from, and the bytes of a stage at which it reads scales and codes.
   const u8* scale_sources_[kScaleCopies];
   u32 own_scales_[S::kColTiles];
-  u32 own_ = held_for_good(this->place(tile_col<S>(0), lane_block()));
+  u32 own_;
 };
 
-// The A operands of four wgmmas, from one half of both blocks. Widening takes most of the
-// instructions, so the second multiplication is skipped unless some scale `is_large`.
-WS_DEVICE void widen_half(const WeightBlocks& blocks, int half, bool is_large, u32x4 (&cols)[4]) {
+// The A operands of a K step's eight wgmmas. Widening takes most of the instructions, so the second
+// multiplication is skipped unless some scale `is_large`.
+WS_DEVICE void widen(const WeightBlocks& blocks, bool is_large, u32x4 (&cols)[8]) {
   const u32 small[2] = {smaller(blocks.scales[0], kMostRebiasedScale),
                         smaller(blocks.scales[1], kMostRebiasedScale)};
 #pragma unroll
-  for (int n = 0; n < 4; ++n) {
+  for (int n = 0; n < 8; ++n) {
     const int word = n / 2, col = n % 2;
-    const u32x4 tiny = fp4_to_tiny_bf16(blocks.codes[col][2 * half + word]);
+    const u32x4 tiny = fp4_to_tiny_bf16(blocks.codes[col][word]);
     const u32x4 pairs = multiply_bf16x2(tiny, tiny_to_scaled(small[col]));
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
@@ -131,18 +129,18 @@ WS_DEVICE void widen_half(const WeightBlocks& blocks, int half, bool is_large, u
     const u32 scales = low_halves(blocks.scales[0], blocks.scales[1]);
     const u32 rest = e8m0_quotients(scales, low_halves(small[0], small[1]));
 #pragma unroll
-    for (int n = 0; n < 16; ++n) {
+    for (int n = 0; n < 32; ++n) {
       cols[n / 4][n % 4] = multiply_bf16x2(cols[n / 4][n % 4], repeat_half(rest, n % 2));
     }
   }
 }
 
-// Adds one K tile's products, from `first_step` of the stage. The tensor cores work on one wgmma
-// group while the wave widens the next.
-template <class S>
+// Adds one K tile's products, from `first_step` of the stage. While a warpgroup widens, the others
+// use the tensor cores.
+template <class S, class Wait>
 WS_DEVICE void multiply(const Stage<S>& stage, u32 first_step,
                         const WeightBlocks (&weights)[S::kSteps][S::kColTiles],
-                        Accumulators<S>& acc) {
+                        Accumulators<S>& acc, Wait wait_for_stage) {
   const TileDescriptor rows(stage.tiles[first_step][0]);
   u32 largest = 0;
 #pragma unroll
@@ -152,18 +150,22 @@ WS_DEVICE void multiply(const Stage<S>& stage, u32 first_step,
   }
   const bool is_large = ballot(largest > kMostRebiasedScale);
 #pragma unroll
-  for (int group = 0; group < 2 * S::kSteps * S::kColTiles; ++group) {
-    const int step = group / 2 / S::kColTiles, tile = group / 2 % S::kColTiles, half = group % 2;
-    u32x4 cols[4];
-    widen_half(weights[step][tile], half, is_large, cols);
+  for (int group = 0; group < S::kSteps * S::kColTiles; ++group) {
+    const int step = group / S::kColTiles, tile = group % S::kColTiles;
+    // ptxas would widen ahead into registers that it lacks, and then serialise the wgmmas.
+    if (group > 0 && S::kWaves + S::kProducers > 16) issue_loads();
+    u32x4 cols[8];
+    widen(weights[step][tile], is_large, cols);
     hold_registers(cols);
+    if (group == 0) wait_for_stage();
     wgmma_fence();
 #pragma unroll
-    for (int n = 0; n < 4; ++n) {
-      wgmma_bf16<kRowHalves<S>>(cols[n], rows.at((2 * step + half) * kRowHalves<S>, n), acc[tile]);
+    for (int n = 0; n < 8; ++n) {
+      const TileDescriptor quarter = rows.at((2 * step + n / 4) * kRowHalves<S>, n % 4);
+      wgmma_bf16<kRowHalves<S>>(cols[n], quarter, acc[tile]);
     }
     wgmma_commit_group();
-    wgmma_wait_group<1>();
+    wgmma_wait_group<0>();
   }
   finish_products<S>(acc);
 }
