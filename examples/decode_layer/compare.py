@@ -1,6 +1,6 @@
 """Compares the layer with transformers' own, over several decode steps on the same seeded weights.
 
-    python -m examples.decode_layer.compare [CONFIG] [--ranks 2] [--tp 8] [--kv-dtype bf16]
+    python -m examples.decode_layer.compare [CONFIG] [--ranks 2] [--tp 8] [--layer 3]
 
 On a GPU all the steps replay one graph, unless there are several ranks. Without one, the kernels
 run in the simulator.
@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from codegen.errors import UserError
@@ -27,7 +28,7 @@ from codegen.simulator import simulate
 
 from . import bounds
 from .checkpoint import Weight, random_checkpoint
-from .layer import Batch, Layer
+from .layer import Batch, Layer, Selection
 from .loading import Weights
 from .model import CONFIGS, PAGE_SIZE, Model, generate
 from .watching import Watched
@@ -65,27 +66,45 @@ class Requests:
     def step(self, step: int) -> list[Tensor]:
         return self.tokens([*range(len(self.prompts))], [length + step for length in self.prompts])
 
+    def selection(self, step: int, topk: int) -> Selection:
+        """A random one, for a layer that would take it from an earlier one's indexer."""
+        random, rows = torch.Generator().manual_seed(step), []
+        for request, length in enumerate(self.prompts):
+            positions = torch.randperm(length + step + 1, generator=random)[:topk].tolist()
+            rows.append(Batch(*self.tokens([request] * len(positions), positions)[2:]).slots.int())
+        slots = torch.stack([F.pad(row, (0, topk - len(row)), value=-1) for row in rows])
+        return Selection(slots, (slots >= 0).sum(1).int())
+
 
 def decode(layer: Layer, requests: Requests, in_graph: bool) -> Iterator[Decoded]:
     for request, length in enumerate(requests.prompts):
         hidden, residual, *batch = requests.tokens([request] * length, [*range(length)])
         layer.fill_caches(hidden, residual, Batch(*batch))
-    inputs, calls = requests.step(0), layer.kernels
+    model, calls = layer.model, layer.kernels
+    shares = model.index_topk and not model.index_heads
+
+    def inputs_of(step: int) -> list[Tensor]:
+        return [
+            *requests.step(step),
+            *(requests.selection(step, model.index_topk) if shares else ()),
+        ]
 
     def run() -> None:
-        results[:] = layer(inputs[0], inputs[1], Batch(*inputs[2:]))
+        results[:] = layer(
+            *inputs[:2], Batch(*inputs[2:6]), Selection(*inputs[6:]) if shares else None
+        )
 
-    results: list[Tensor] = []
+    inputs, results = inputs_of(0), []
     step = _captured(run) if in_graph else run
     for number in range(STEPS):
-        for buffer, values in zip(inputs, requests.step(number), strict=True):
+        for buffer, values in zip(inputs, inputs_of(number), strict=True):
             buffer.copy_(values)
         step()
-        norm, (experts, residual) = calls.last("rms_norm"), results
+        norm, (experts, residual, selection) = calls.last("rms_norm"), results
         yield Decoded(
             *(norm.function.args[0].clone(), experts.clone(), experts.float() + residual),
             *(norm.result[0].clone(), calls.last("moe_route").result[1][:, :-1].clone()),
-            calls.last("indexer_topk").result[0].clone() if layer.model.index_heads else None,
+            selection.slots.clone() if selection else None,
         )
 
 
@@ -111,7 +130,7 @@ def measure(
             selection = None if step.slots is None else _positions(step.slots[i], requests, i)
             stream = streams[i, length + number]
             theirs.append(reference.decode(stream, caches[i], step.expert_ids[i], selection))
-            if selection is not None:
+            if model.index_heads:
                 missed += int((~torch.isin(theirs[-1].selection, selection)).sum())
                 chosen += len(theirs[-1].selection)
 
@@ -181,13 +200,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--ranks", type=int, default=1, help="processes that divide the layer")
     parser.add_argument("--tp", type=int, default=1, help="take one rank's share as the model")
     parser.add_argument("--kv-dtype", choices=["bf16", "fp8_e4m3", "mxfp4"], default="fp8_e4m3")
+    parser.add_argument("--layer", type=int, default=0, help="of a model that shares selections")
     parser.add_argument("--prompts", type=int, nargs="+", default=[62, 3, 90], help="their lengths")
     options = parser.parse_args(arguments)
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     target = backend_for(torch.device("cuda")).target if gpu else "gfx950"
     with tempfile.TemporaryDirectory() as folder:
         try:
-            model = Model.read(options.config, options.kv_dtype).share(options.tp)
+            model = Model.read(options.config, options.kv_dtype, options.layer).share(options.tp)
             generate(model.share(options.ranks), target, Path(folder))
         except UserError as error:
             parser.error(str(error))

@@ -1,4 +1,4 @@
-"""One rank's DeepSeek-V3 or V3.2 decode layer. Between its all-reduces, torch only makes views."""
+"""One rank's decode layer of DeepSeek-V3, V3.2 or GLM-5. In it, torch only makes views."""
 
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -29,6 +29,13 @@ class Batch(NamedTuple):
         return cls(positions, slots, (positions + 1).int(), page_table)
 
 
+class Selection(NamedTuple):
+    """The cached tokens that each query attends to. Layers share a page table, and so these."""
+
+    slots: Tensor  # int32 [tokens, index_topk]
+    counts: Tensor  # int32
+
+
 class Layer:
     def __init__(
         self,
@@ -38,12 +45,8 @@ class Layer:
         pages: int,
         all_reduce: Callable[[Tensor], object] = lambda partial: None,
     ) -> None:
-        self.kernels, self.model, self.weights, self.all_reduce = (
-            kernels,
-            model,
-            weights,
-            all_reduce,
-        )
+        self.kernels, self.model, self.weights = kernels, model, weights
+        self.all_reduce = all_reduce
         device, width = weights.router.device, model.kv_rank + model.rope_dim
         positions = min(pages * PAGE_SIZE, model.config["max_position_embeddings"])
         self.tables = [table.to(device) for table in model.rope_tables(positions)]
@@ -60,47 +63,47 @@ class Layer:
         self.kv = zeros(pages, PAGE_SIZE, width, dtype=_CACHE_DTYPES[model.kv_dtype])
         self.index_cache = zeros(pages if model.index_heads else 0, PAGE_SIZE * (INDEX_DIM + 4))
 
-    def __call__(self, hidden: Tensor, residual: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """As in vLLM, the stream is hidden + residual, both on the way in and on the way out."""
-        queries, residual = self.fill_caches(hidden, residual, batch)
-        hidden = self.attend(queries, batch)
+    def __call__(
+        self, hidden: Tensor, residual: Tensor, batch: Batch, selection: Selection | None = None
+    ) -> tuple[Tensor, Tensor, Selection | None]:
+        """As in vLLM, the stream is hidden + residual, both on the way in and on the way out.
+
+        A sparse layer without an indexer takes the selection that the layer before returned.
+        """
+        if self.model.index_topk and not self.model.index_heads and selection is None:
+            raise ValueError("this layer has no indexer, and needs an earlier layer's selection")
+        (q, *index_queries), residual = self.fill_caches(hidden, residual, batch)
+        if index_queries:
+            selection = self.select(*index_queries, batch)
+        hidden = self.attend(q, batch, selection)
         self.all_reduce(hidden)
         x, residual = self.kernels.rms_norm(
             hidden, self.weights.experts_norm, residual, eps=self.eps
         )
         hidden = self.experts(x)
         self.all_reduce(hidden)
-        return hidden, residual
+        return hidden, residual, selection
 
     def fill_caches(
         self, hidden: Tensor, residual: Tensor, batch: Batch
     ) -> tuple[list[Tensor], Tensor]:
         """Returns attention's queries and then the indexer's, and the new residual."""
         k, m, w = self.kernels, self.model, self.weights
-        is_sparse = m.index_heads > 0
-        *x, residual = self._norm(hidden, w.input_norm, residual, keep_normed=is_sparse)
-        normed = x.pop() if is_sparse else None
+        has_indexer = m.index_heads > 0
+        *x, residual = self._norm(hidden, w.input_norm, residual, keep_normed=has_indexer)
+        normed = x.pop() if has_indexer else None
         q_c, index_k, kv_c, k_pe = self._linear(x, w.down).split(m.down_widths, 1)
         *q_c, kv_c = self._norm(q_c, w.q_norm, None, kv_c, w.kv_norm)
         q, index_q = self._linear(q_c, w.up).split(m.up_widths, 1)
         q_nope, q_pe = q.unflatten(1, (m.heads, -1)).split([m.nope_dim, m.rope_dim], 2)
         q = k.mla_absorb_cache(
-            *(
-                q_nope,
-                q_pe,
-                w.keys,
-                kv_c,
-                k_pe,
-                self.kv,
-                batch.slots,
-                batch.positions,
-                *self.tables,
-            ),
+            *(q_nope, q_pe, w.keys, kv_c, k_pe, self.kv),
+            *(batch.slots, batch.positions, *self.tables),
             kv_scale=self.kv_scale,
             kv_block_scales=self.kv_block_scales,
             neox=m.neox,
         )
-        if not is_sparse:
+        if not has_indexer:
             return [q], residual
         head_weights = k.bf16_gemm(normed, w.index_weights, layout="shuffled")
         index_queries = k.indexer_prepare(
@@ -111,21 +114,21 @@ class Layer:
         )
         return [q, *index_queries], residual
 
-    def attend(self, queries: list[Tensor], batch: Batch) -> Tensor:
+    def select(self, q: Tensor, head_weights: Tensor, batch: Batch) -> Selection:
+        k, keys = self.kernels, (batch.lengths, batch.page_table)
+        width = batch.page_table.shape[1] * PAGE_SIZE
+        logits = k.indexer_logits(q[:, None], self.index_cache, head_weights, *keys, width=width)
+        return Selection(
+            *k.indexer_topk(logits, *keys, k=self.model.index_topk, page_size=PAGE_SIZE)
+        )
+
+    def attend(self, q: Tensor, batch: Batch, selection: Selection | None) -> Tensor:
         k, m = self.kernels, self.model
         kv, table, lengths = self.kv.unsqueeze(2), batch.page_table, batch.lengths
-        if m.index_heads:  # The chosen slots become a table of pages that hold one token each.
-            _, index_q, head_weights = queries
-            logits = k.indexer_logits(
-                *(index_q.unsqueeze(1), self.index_cache, head_weights, lengths, table),
-                width=table.shape[1] * PAGE_SIZE,
-            )
-            table, lengths = k.indexer_topk(
-                logits, lengths, table, k=m.index_topk, page_size=PAGE_SIZE
-            )
-            kv = kv.flatten(0, 1)
+        if selection:  # Its slots are a table of pages that hold one token each.
+            kv, (table, lengths) = kv.flatten(0, 1), selection
         latents = k.mla_decode(
-            *(queries[0], kv, None, None, table),
+            *(q, kv, None, None, table),
             kv_lens=lengths,
             sm_scale=m.sm_scale,
             kv_scale=self.kv_block_scales if self.kv_scale is None else self.kv_scale,

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from codegen.deployment.config import read_config
+from codegen.deployment.config import Config, read_config
 from codegen.errors import UserError
 from codegen.harness.package import import_package
 from codegen.output.render import render
@@ -52,14 +52,15 @@ class Model:
     intermediate: int
     groups: int
     kept_groups: int
-    index_heads: int  # 0 for dense attention.
-    index_topk: int
+    index_heads: int  # 0 for a layer without an indexer.
+    index_topk: int  # 0 for dense attention.
     weights: str  # "mxfp4" or "fp8_e4m3"
     activations: str  # What they are quantised to: the same, or "none".
     kv_dtype: str
 
     @classmethod
-    def read(cls, path: Path, kv_dtype: str = "fp8_e4m3") -> "Model":
+    def read(cls, path: Path, kv_dtype: str = "fp8_e4m3", layer: int = 0) -> "Model":
+        """The layer's index tells only whether it has an indexer."""
         config = read_config(path)
         config.size("n_shared_experts", most=1)
         quantization = config.child("quantization_config")
@@ -70,11 +71,12 @@ class Model:
             weights, activations = "mxfp4", "mxfp4" if quark.get("input_tensors", dict) else "none"
         else:
             raise config.error("quantization_config", "this layer takes MXFP4, or FP8 in blocks")
-        is_sparse = "index_topk" in config.values
+        is_sparse = config.values.get("index_topk") is not None
+        has_indexer = is_sparse and not _shares_selection(config, layer)
         return cls(
             dict(config.values),
             **{name: config.size(key) for name, key in _SIZES.items()},
-            index_heads=config.size("index_n_heads") if is_sparse else 0,
+            index_heads=config.size("index_n_heads") if has_indexer else 0,
             index_topk=config.size("index_topk") if is_sparse else 0,
             weights=weights,
             activations=activations,
@@ -115,7 +117,8 @@ class Model:
 
     @property
     def index_neox(self) -> bool:
-        return not self.config.get("indexer_rope_interleave", False)
+        is_glm = self.config.get("model_type") == "glm_moe_dsa"
+        return not self.config.get("indexer_rope_interleave", is_glm)
 
     @property
     def expert_formats(self) -> dict[str, str]:
@@ -150,6 +153,17 @@ class Model:
         return 1 + 0.1 * self._rope.get(key, default) * math.log(self._rope.get("factor", 1))
 
 
+def _shares_selection(config: Config, layer: int) -> bool:
+    """From GLM-5.2, most layers attend to the tokens that the last indexer before them chose."""
+    values = config.values
+    if kinds := values.get("indexer_types") or values.get("index_topk_pattern"):
+        if not 0 <= layer < len(kinds):
+            raise UserError(f"there is no layer {layer}: the config lists {len(kinds)} indexers")
+        return kinds[layer] in ("shared", "S")
+    period, leading = values.get("index_topk_freq") or 1, values.get("index_skip_topk_offset", 2)
+    return max(layer - leading + 1, 0) % period != 0
+
+
 def specs(m: Model) -> dict[str, list[dict[str, Any]]]:
     """The kernels of a layer, by family."""
     quantized = {"quantize": m.activations}
@@ -182,7 +196,7 @@ def specs(m: Model) -> dict[str, list[dict[str, Any]]]:
         "mla": [
             latent
             | {"heads": m.heads, "q_dtype": "bf16", "uniform_q": True, "page_table": True}
-            | {"page_size": 1 if m.index_heads else PAGE_SIZE}
+            | {"page_size": 1 if m.index_topk else PAGE_SIZE}
         ],
         "batched_gemm": [{"n": m.v_dim, "k": m.kv_rank, "w_dtype": "bf16"}],
         "moe_route": [{"experts": m.experts, "dtype": "fp32", **m.routing}],

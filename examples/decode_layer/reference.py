@@ -27,7 +27,9 @@ class Reference:
     def __init__(self, model: Model, checkpoint: dict[str, Weight], device: torch.device) -> None:
         values = {k: v for k, v in model.config.items() if k != "quantization_config"}
         values |= {"num_hidden_layers": 1, "first_k_dense_replace": 0, "vocab_size": 8}
-        values |= {"num_key_value_heads": model.heads}
+        values |= {"num_key_value_heads": model.heads, "mlp_layer_types": ["sparse"]}
+        values |= {"indexer_types": ["full" if model.index_heads else "shared"]}
+        values.pop("layer_types", None)
         config = transformers.AutoConfig.for_model(**values)
         with device:
             self._model = transformers.AutoModel.from_config(
@@ -56,6 +58,8 @@ class Reference:
         self._layer.mlp.gate.register_forward_hook(self._follow_experts)
         if model.index_heads:
             self._layer.self_attn.indexer.register_forward_hook(self._follow_selection)
+        elif model.index_topk:
+            self._layer.register_forward_pre_hook(self._share_selection, with_kwargs=True)
 
     def prefill(self, stream: Tensor) -> transformers.Cache:
         """The cache of a new request, after these tokens."""
@@ -87,3 +91,9 @@ class Reference:
     def _follow_selection(self, _: object, __: object, own: Tensor) -> Tensor:
         self._seen["selection"] = own
         return own if self._selection is None else self._selection[None, None].int()
+
+    def _share_selection(self, _: object, args: tuple[Tensor, ...], options: dict[str, Any]) -> Any:
+        """Of a prefill only the cache counts, so there any selection will do."""
+        first = args[0].new_zeros(*args[0].shape[:2], 1)
+        selection = first if self._selection is None else self._selection[None, None]
+        return args, options | {"prev_topk_indices": selection.int()}
