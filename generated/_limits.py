@@ -66,8 +66,8 @@ LIMITS: dict[str, list[Limit]] = {
     ],
     "indexer_topk": [
         Limit("k", range(1, 4097)),
-        Limit("94720 + 4 * k", range(0, 163841), "gfx950"),
-        Limit("94720 + 4 * k", range(0, 232449), "sm_90"),
+        Limit("77824 + 4 * k", range(0, 163841), "gfx950"),
+        Limit("77824 + 4 * k", range(0, 232449), "sm_90"),
     ],
     "indexer_write": [
         Limit("page_size", range(1, 4097)),

@@ -21,4 +21,4 @@ KERNELS = Table[Plan]("indexer_topk", Path(__file__).parent, ["gfx950", "sm_90"]
 KERNELS.add("gfx950/indexer_topk_k2048.hip", dict(k=2048),
     Plan(threads=512, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256)))
 KERNELS.add("sm_90/indexer_topk_k2048.hip", dict(k=2048),
-    Plan(threads=512, dynamic_lds_bytes=102912, grid_constants=dict(compute_units=132)))
+    Plan(threads=512, dynamic_lds_bytes=86016, grid_constants=dict(compute_units=132)))

@@ -1,119 +1,140 @@
 // A workgroup's share of a row, and its one pass over that.
 #pragma once
 
-#include "../../_device/ordering.hpp"
 #include "pool.hpp"
 
 namespace ws::topk {
 
-struct Row {
-  const float* logits;
-  u32 length;
-};
-
 // More than `expected` by a margin that chance does not reach, even if the best come in bursts.
-WS_DEVICE u32 generously(u32 expected) { return expected + smaller(expected, 384u) + 40; }
+WS_DEVICE u32 generously(u32 expected) { return expected + smaller(expected, 256u) + 40; }
 
 // Exact for an `a` under 2^18, and far quicker than dividing whole numbers.
 WS_DEVICE u32 quick_divide(u32 a, u32 b) {
   return uniform(float(a) * fast_reciprocal(b) * 1.000001f);
 }
 
+// A thread's part of a tile, in *quads* of four neighbours.
+constexpr u32 kQuads = kHeld / 4;
+
+struct Logits {
+  u32x4 quads[kQuads];
+
+  WS_DEVICE float operator[](u32 n) const { return bit_cast<float>(quads[n / 4][n % 4]); }
+};
+
+// All of a row that is one tile, in the order of the threads.
+WS_DEVICE void read_whole(Row row, Tile& tile) {
+  const u32 first = kHeld * thread_index();
+  Logits logits;
+  for_held<kQuads>([&](u32 n) { logits.quads[n] = row.buffer().load_words(4 * (first + 4 * n)); });
+  for_held([&](u32 n) { tile[n] = make_entry(logits[n], first + n, first + n < row.length); });
+}
+
 // All tiles of all splits take turns at the row's lines of 128 bytes, so each is a fair sample of
-// it. A thread holds *quads* of four neighbouring logits. A row of one tile is in the order of
-// quads, then of threads.
+// it.
 class Share {
  public:
-  static constexpr u32 kQuads = kTileSteps / 4;
-
   WS_DEVICE Share(Row row, u32 split, u32 splits)
       : row_(row),
         split_(split),
         splits_(splits),
         tiles_(quick_divide(ceil_div(row.length, kTileEntries) + splits - 1, splits)) {}
 
-  // A row that is one tile.
-  WS_DEVICE explicit Share(Row row) : row_(row), split_(0), splits_(1), tiles_(1) {}
-
   WS_DEVICE u32 tiles() const { return tiles_; }
 
   // How many of one tile are to pass, for the row's k best to be among them.
   WS_DEVICE u32 sample_rank(u32 k) const { return generously(quick_divide(k, splits_ * tiles_)); }
 
-  WS_DEVICE Tile first_tile() const { return entries_of(load_tile(0), 0); }
+  // Leaves the share's best in an empty pool, within a quota, and returns the cut that the rest
+  // failed. It starts from a guess.
+  WS_DEVICE Entry gather_by_guess(Pool& pool, Cutter& cutter, Quota quota, u32 k) const {
+    Entry leaders[4];
+    const Logits first = load_tile(0);
+    find_leaders(first, leaders);
+    keep_order();  // Sooner, this wave's second tile would delay other waves' first.
+    const Logits second = load_tile(1);
+    const u32 rank = sample_rank(k);
+    const Entry cut = cutter.find(leaders, {rank, rank + rank / 4});
+    u32 done = add_two(pool, first, second, 0, cut) ? 2 : 0;
+    if (WS_UNLIKELY(tiles_ > 2)) done = add_from(pool, done, cut);
+    sync_workgroup();
+    return WS_LIKELY(pool.count() <= quota.most) ? cut : gather(pool, cutter, quota, cut, done);
+  }
 
-  // Leaves a quota of the best in the pool, and returns the cut that the rest failed. If it
-  // `guesses`, it takes a first cut from the first tile alone, which may let too few pass.
-  WS_DEVICE Entry gather(Pool& pool, u32 k, Quota quota, bool guesses) const {
-    Entry cut = cut_below(1);
-    Logits logits = load_tile(0);
-    pool.empty();
-    bool added = false;  // This wave's part of the present tile.
-    for (u32 index = 0; index < tiles_;) {
-      const Tile tile = entries_of(logits, index);
-      const bool is_last = index + 1 == tiles_;
-      logits = load_tile(index + 1, !is_last);
-      if (guesses) cut = guess_cut(pool.cutter, tile, sample_rank(k)), guesses = false;
+  // The same from a given cut, and for each wave from its own tile. When the pool is full, they
+  // stop for it to be thinned out.
+  WS_DEVICE Entry gather(Pool& pool, Cutter& cutter, Quota quota, Entry cut, u32 tile) const {
+    const u32 most = smaller(quota.most, quota.least + quota.least / 4);
+    while (true) {
+      if (pool.count() > quota.most) cut = pool.thin_out(cutter, row_, cut, {quota.least, most});
       sync_workgroup();
-      if (!added) added = pool.add(tile, cut);
+      tile = add_from(pool, tile, cut);
       sync_workgroup();
-      const u32 count = pool.count(), room = is_last ? quota.most : kTileEntries;
-      if (count <= kTileEntries) ++index, added = false;
-      if (WS_LIKELY(count <= room)) continue;
-      // Thinning needs the registers, so the tile to go on with is loaded again.
-      cut = larger(cut, pool.thin_out({quota.least, smaller(room, quota.least + quota.least / 4)}));
-      logits = load_tile(index, index < tiles_);
+      if (pool.count() <= quota.most) return cut;
     }
-    return cut;
   }
 
  private:
-  struct Logits {
-    u32x4 quads[kQuads];
-  };
-
   static constexpr u32 kLine = 32, kLineThreads = kLine / 4;
 
-  WS_DEVICE u32 position(u32 tile, u32 quad, u32 thread = thread_index()) const {
-    const u32 pitch = kLine * splits_ * tiles_, first = kLine * (tile * splits_ + split_);
-    return first + quad * (kThreads / kLineThreads) * pitch +
-           (thread / kLineThreads * pitch + thread % kLineThreads * 4);
+  // The best of every four logits stand for a tile: at least as many pass a cut as of those.
+  WS_DEVICE void find_leaders(const Logits& logits, Entry (&leaders)[4]) const {
+    for_held<4>([&](u32 column) {
+      float best = larger(logits[column], -kInfinity);
+      u32 at = position(0, 0);
+      for_held<kQuads - 1>([&](u32 earlier) {
+        const u32 first = 4 * (earlier + 1), other = position(0, first);
+        const bool wins = (logits[first + column] > best) & (other < row_.length);
+        best = wins ? logits[first + column] : best, at = wins ? other : at;
+      });
+      leaders[column] = make_entry(best, at + column);
+    });
   }
 
-  WS_DEVICE Logits load_tile(u32 tile, bool exists = true) const {
-    const Buffer row(row_.logits, exists ? row_.length * sizeof(float) : 0);
+  // Of this thread's logit n.
+  WS_DEVICE u32 position(u32 tile, u32 n) const {
+    const u32 pitch = kLine * splits_ * tiles_, first = kLine * (tile * splits_ + split_);
+    return first + n / 4 * (kThreads / kLineThreads * pitch) + n % 4 +
+           (thread_index() / kLineThreads * pitch + thread_index() % kLineThreads * 4);
+  }
+
+  WS_DEVICE Logits load_tile(u32 tile) const {
+    const Buffer row = Row{row_.logits, tile < tiles_ ? row_.length : 0}.buffer();
     Logits logits;
-#pragma unroll
-    for (u32 n = 0; n < kQuads; ++n) logits.quads[n] = row.load_words(4 * position(tile, n));
-    sync_wave();  // Or each load would sink to the branch that uses it.
+    for_held<kQuads>([&](u32 n) { logits.quads[n] = row.load_words(4 * position(tile, 4 * n)); });
+    sync_wave();  // Or each load would sink to its use.
     return logits;
   }
 
-  WS_DEVICE Tile entries_of(const Logits& logits, u32 index) const {
-    Tile tile = {.used = 0};
-#pragma unroll
-    for (u32 quad = 0; quad < kQuads; ++quad) {
-      tile.used += position(index, quad, wave_index() * kWaveLanes) < row_.length ? 4 : 0;
-    }
-    tile.each([&](u32 n) {
-      const u32 at = position(index, n / 4) + n % 4, exists = int(at - row_.length) >> 31;
-      tile.items[n] =
-          make_entry(order_key(bit_cast<float>(logits.quads[n / 4][n % 4])) & exists, at);
-    });
+  // A wave adds its part of the tiles from `tile` on, and returns the first that did not fit.
+  WS_DEVICE u32 add_from(Pool& pool, u32 tile, Entry cut) const {
+#pragma unroll 1
+    while (tile < tiles_ && add_two(pool, load_tile(tile), load_tile(tile + 1), tile, cut))
+      tile += 2;
     return tile;
   }
 
-  // The best of every four stand for the tile: at least as many entries pass a cut as those do.
-  static WS_DEVICE Entry guess_cut(Cutter& cutter, const Tile& tile, u32 rank) {
-    constexpr u32 kLeaders = kTileSteps / 4;
-    if (rank > kLeaders * kThreads * 3 / 4) return cut_below(1);
-    Held<u32, kLeaders> leaders;
-#pragma unroll
-    for (u32 n = 0; n < kTileSteps; ++n) {
-      leaders.items[n % kLeaders] = larger(leaders.items[n % kLeaders], key_of(tile.items[n]));
-    }
-    const Quota quota = {rank, rank + rank / 4};
-    return cutter.cut_at(cutter.narrow(leaders, quota), tile, quota);
+  WS_DEVICE bool add_two(Pool& pool, const Logits& first, const Logits& second, u32 tile,
+                         Entry cut) const {
+    u32 mask = passing(first, tile, cut);
+    if (WS_LIKELY(tile + 1 < tiles_)) mask |= passing(second, tile + 1, cut) << kHeld;
+    return pool.add(mask, [&](u32 n) { return position(tile + n / kHeld, n % kHeld); });
+  }
+
+  // Bit n is set if logit n passes the cut. It also lets through the rest of the quads in which the
+  // row and the cut's ties end.
+  WS_DEVICE u32 passing(const Logits& logits, u32 tile, Entry cut) const {
+    const float tied = larger(ordered_value(key_of(cut)), -kInfinity);
+    const float above = ordered_value(key_of(cut) + 1);
+    u32 mask = 0;
+    for_held<kQuads>([&](u32 quad) {
+      const u32 first = position(tile, 4 * quad);
+      const float least = first >= row_.length ? kNaN : first > position_of(cut) ? above : tied;
+      u32 bits = least == -kInfinity ? 15 : 0;  // Then NaNs pass too.
+      for_held<4>([&](u32 n) { bits |= u32(logits[4 * quad + n] >= least) << n; });
+      mask |= bits << 4 * quad;
+    });
+    return mask;
   }
 
   Row row_;

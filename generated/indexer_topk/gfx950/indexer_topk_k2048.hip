@@ -7,6 +7,7 @@
 using namespace ws;
 
 constexpr u32 kK = 2048, kComputeUnits = 256;
+static_assert(sizeof(topk::Shared<kK>) <= 86016, "the plan's LDS");
 
 WS_KERNEL(512) indexer_topk_k2048(
     const float* logits, i64 logits_stride0, const int* lengths, int rows, int queries, int width,
@@ -18,6 +19,8 @@ WS_KERNEL(512) indexer_topk_k2048(
   const int length = lengths[request], later_rows = queries - 1 - workgroup_z();
   const u32 workgroups = topk::quick_divide(kComputeUnits, rows);
   topk::prepare<kK>();
+  load_argument(out), load_argument(out_stride0), load_argument(counts), load_argument(counters);
+  load_argument(candidates), load_argument(page_size), load_argument(table_width);
   const int seen = larger(length, later_rows) - later_rows;
   const topk::Row from = {logits + row * logits_stride0, u32(smaller(seen, width))};
   const topk::Output to = {

@@ -15,8 +15,8 @@ struct Output {
 
   // Brings the pages into the caches. Nothing waits for them until the result is pinned.
   WS_DEVICE int prefetch(u32 length) const {
-    const u32 columns = length >> (bit_width(page_size) - 1);
-    return Buffer(pages, 4 * smaller(table_width, columns + 1)).load<int>(128 * thread_index());
+    const u32 columns = smaller(table_width, (length >> (bit_width(page_size) - 1)) + 1);
+    return Buffer(pages, 4 * columns).load<int>(4 * smaller(32 * thread_index(), columns - 1));
   }
 
   // Writes `position(n)` for each n under `chosen`, and -1 up to kK.
