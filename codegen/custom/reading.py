@@ -17,11 +17,11 @@ def named_arguments(manifest: Manifest, before: str, bodies: str) -> list[str]:
     return [name for name in manifest.arguments if name in names]
 
 
-def alignments(manifest: Manifest, code: str) -> dict[str, int]:
-    """In bytes, given all the C++ that can name the operands. Any element is aligned for 1."""
-    code = blank_comments(code)
+def alignments(manifest: Manifest, code: str | None) -> dict[str, int]:
+    """In bytes, given all the C++ that can name the operands, if it is known. 1 is any element."""
+    code = code and blank_comments(code)
     return {
-        name: tensor.alignment or (1 if _is_only_indexed(name, code) else WIDEST_ACCESS)
+        name: tensor.alignment or (1 if code and _is_only_indexed(name, code) else WIDEST_ACCESS)
         for name, tensor in manifest.operands.items()
     }
 

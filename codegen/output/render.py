@@ -179,13 +179,13 @@ class _Renderer:
                 types = {name: kind.replace("ws::", "") for name, kind in types.items()}
             signatures = self._signatures(family, kernel, types)
             yield self._kernel(kernel, **_kernel_context(kernel, signatures))
-        arguments = [name for name in manifest.arguments if any(name in one for one in takes)]
+        # The plugins add kernels to a package that is running, so its dispatcher must suit any.
         rows = [
-            kernel.plan.row._replace(omits=tuple(name for name in arguments if name not in taken))
+            kernel.plan.row._replace(omits=tuple(a for a in manifest.arguments if a not in taken))
             for kernel, taken in zip(kernels, takes, strict=True)
         ]
         yield self._table(family, kernels, rows)
-        facts = dict(manifest=manifest, arguments=arguments, alignments=alignments(manifest, code))
+        facts = dict(manifest=manifest, alignments=alignments(manifest, code if kernels else None))
         for name in ("__init__.py", "dispatcher.py"):
             yield self._render(f"custom/{name}.j2", folder / name, (), **facts)
 

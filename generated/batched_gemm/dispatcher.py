@@ -131,6 +131,8 @@ def batched_gemm(
             "block_scales": block_scales, "block_scales_stride0": _declared.stride(block_scales, 0),
             "block_scales_stride1": _declared.stride(block_scales, 1), "out_scale": out_scale,
             "out": out, "out_stride0": _declared.stride(out, 0),
-            "out_stride1": _declared.stride(out, 1)}
+            "out_stride1": _declared.stride(out, 1), "heads": heads, "workgroups": workgroups,
+            "across": int(across), "narrow_grid": int(narrow_grid), "rounds": int(rounds),
+            "most_tiles": int(most_tiles), "tiles": int(tiles), "all_groups": int(all_groups)}
         backend.run(_declared.launch(kernel, _grid, _args, _variant, starts_early=True))
     return out

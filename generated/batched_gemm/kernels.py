@@ -12,7 +12,7 @@ class Plan(NamedTuple):
     threads: int
     dynamic_lds_bytes: int
     grid_constants: dict[str, int]  # The hints and facts of the target that the grid names.
-    omits: tuple[str, ...] = ()  # Arguments that only the family's other kernels take.
+    omits: tuple[str, ...] = ()  # The family's arguments that this kernel does not take.
 
 
 KERNELS = Table[Plan]("batched_gemm", Path(__file__).parent, ["gfx950", "sm_90"])
@@ -20,16 +20,26 @@ KERNELS = Table[Plan]("batched_gemm", Path(__file__).parent, ["gfx950", "sm_90"]
 # fmt: off
 KERNELS.add("gfx950/batched_gemm_n128_k512_w_fp8_e4m3_qx.hip",
     dict(n=128, k=512, dtype="bf16", w_dtype="fp8_e4m3", quantize_x=True, fp8_out=False),
-    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, wave_lanes=64)))
+    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, wave_lanes=64),
+    omits=("heads", "workgroups", "across", "narrow_grid", "rounds", "most_tiles", "tiles",
+        "all_groups")))
 KERNELS.add("gfx950/batched_gemm_n128_k512_w_mxfp4_qx.hip",
     dict(n=128, k=512, dtype="bf16", w_dtype="mxfp4", quantize_x=True, fp8_out=False),
-    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, wave_lanes=64)))
+    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, wave_lanes=64),
+    omits=("heads", "workgroups", "across", "narrow_grid", "rounds", "most_tiles", "tiles",
+        "all_groups")))
 KERNELS.add("gfx950/batched_gemm_n512_k128_w_mxfp4_qx.hip",
     dict(n=512, k=128, dtype="bf16", w_dtype="mxfp4", quantize_x=True, fp8_out=False),
-    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, wave_lanes=64)))
+    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, wave_lanes=64),
+    omits=("heads", "workgroups", "across", "narrow_grid", "rounds", "most_tiles", "tiles",
+        "all_groups")))
 KERNELS.add("sm_90/batched_gemm_n128_k512_w_fp8_e4m3_qx.hip",
     dict(n=128, k=512, dtype="bf16", w_dtype="fp8_e4m3", quantize_x=True, fp8_out=False),
-    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict(compute_units=132, wave_lanes=32)))
+    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict(compute_units=132, wave_lanes=32),
+    omits=("heads", "workgroups", "across", "narrow_grid", "rounds", "most_tiles", "tiles",
+        "all_groups")))
 KERNELS.add("sm_90/batched_gemm_n128_k512_w_mxfp4_qx.hip",
     dict(n=128, k=512, dtype="bf16", w_dtype="mxfp4", quantize_x=True, fp8_out=False),
-    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict(compute_units=132, wave_lanes=32)))
+    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict(compute_units=132, wave_lanes=32),
+    omits=("heads", "workgroups", "across", "narrow_grid", "rounds", "most_tiles", "tiles",
+        "all_groups")))

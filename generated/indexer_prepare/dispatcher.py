@@ -150,8 +150,8 @@ def indexer_prepare(
             "cos_stride0": _declared.stride(cos, 0), "sin": sin,
             "sin_stride0": _declared.stride(sin, 0), "out": out,
             "out_stride0": _declared.stride(out, 0), "out_stride1": _declared.stride(out, 1),
-            "weights": weights, "weights_stride0": _declared.stride(weights, 0), "pages": pages,
-            "max_position": max_position, "eps": float(eps), "weight_scale": float(weight_scale),
-            "skip_padding": int(bool(skip_padding))}
+            "weights": weights, "weights_stride0": _declared.stride(weights, 0), "tokens": tokens,
+            "pages": pages, "max_position": max_position, "eps": float(eps),
+            "weight_scale": float(weight_scale), "skip_padding": int(bool(skip_padding))}
         backend.run(_declared.launch(kernel, _grid, _args, starts_early=True))
     return out, weights

@@ -12,7 +12,7 @@ class Plan(NamedTuple):
     threads: int
     dynamic_lds_bytes: int
     grid_constants: dict[str, int]  # The hints and facts of the target that the grid names.
-    omits: tuple[str, ...] = ()  # Arguments that only the family's other kernels take.
+    omits: tuple[str, ...] = ()  # The family's arguments that this kernel does not take.
 
 
 KERNELS = Table[Plan]("indexer_prepare", Path(__file__).parent, ["gfx950", "sm_90"])
@@ -20,13 +20,13 @@ KERNELS = Table[Plan]("indexer_prepare", Path(__file__).parent, ["gfx950", "sm_9
 # fmt: off
 KERNELS.add("gfx950/indexer_prepare_page_size64.hip",
     dict(page_size=64, layout="shuffled", neox=True, pow2_scales=True, table_dtype="bf16"),
-    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict()))
+    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(), omits=("tokens",)))
 KERNELS.add("gfx950/indexer_prepare_page_size64_neox0.hip",
     dict(page_size=64, layout="shuffled", neox=False, pow2_scales=True, table_dtype="bf16"),
-    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict()))
+    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(), omits=("tokens",)))
 KERNELS.add("sm_90/indexer_prepare_page_size64.hip",
     dict(page_size=64, layout="shuffled", neox=True, pow2_scales=True, table_dtype="bf16"),
-    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict()))
+    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(), omits=("tokens",)))
 KERNELS.add("sm_90/indexer_prepare_page_size64_neox0.hip",
     dict(page_size=64, layout="shuffled", neox=False, pow2_scales=True, table_dtype="bf16"),
-    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict()))
+    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(), omits=("tokens",)))

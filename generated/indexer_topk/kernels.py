@@ -12,7 +12,7 @@ class Plan(NamedTuple):
     threads: int
     dynamic_lds_bytes: int
     grid_constants: dict[str, int]  # The hints and facts of the target that the grid names.
-    omits: tuple[str, ...] = ()  # Arguments that only the family's other kernels take.
+    omits: tuple[str, ...] = ()  # The family's arguments that this kernel does not take.
 
 
 KERNELS = Table[Plan]("indexer_topk", Path(__file__).parent, ["gfx950", "sm_90"])

@@ -250,6 +250,10 @@ def mla_absorb_cache(
             "kv_block_scales_stride0": _declared.stride(kv_block_scales, 0), "out": out,
             "out_stride0": _declared.stride(out, 0), "out_stride1": _declared.stride(out, 1),
             "k_pe_out": k_pe_out, "pages": pages, "page_size": page_size,
-            "max_position": max_position, "groups": int(groups)}
+            "max_position": max_position, "workgroups": workgroups,
+            "keep_k_pe": int(bool(keep_k_pe)), "across": int(across),
+            "narrow_grid": int(narrow_grid), "rounds": int(rounds), "most_tiles": int(most_tiles),
+            "tiles": int(tiles), "all_groups": int(all_groups), "groups": int(groups),
+            "key_waves": int(key_waves), "parts": int(parts), "spans": int(spans)}
         backend.run(_declared.launch(kernel, _grid, _args, _variant, starts_early=True))
     return out, k_pe_out

@@ -12,7 +12,7 @@ class Plan(NamedTuple):
     threads: int
     dynamic_lds_bytes: int
     grid_constants: dict[str, int]  # The hints and facts of the target that the grid names.
-    omits: tuple[str, ...] = ()  # Arguments that only the family's other kernels take.
+    omits: tuple[str, ...] = ()  # The family's arguments that this kernel does not take.
 
 
 KERNELS = Table[Plan]("mla_absorb_cache", Path(__file__).parent, ["gfx950", "sm_90"])
@@ -20,17 +20,25 @@ KERNELS = Table[Plan]("mla_absorb_cache", Path(__file__).parent, ["gfx950", "sm_
 # fmt: off
 KERNELS.add("gfx950/mla_absorb_cache_w_bf16_kv_bf16.hip", dict(nope_dim=128, w_dtype="bf16",
     quantize_x=False, kv_lora_rank=512, rope_dim=64, dtype="bf16", kv_dtype="bf16",
-    table_dtype="bf16", neox=False, fp8_out=False),
-    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, wave_lanes=64)))
+    table_dtype="bf16", neox=False, fp8_out=False), Plan(threads=256, dynamic_lds_bytes=0,
+    grid_constants=dict(compute_units=256, wave_lanes=64),
+    omits=("workgroups", "keep_k_pe", "across", "narrow_grid", "rounds", "most_tiles", "tiles",
+        "all_groups", "key_waves", "parts", "spans")))
 KERNELS.add("gfx950/mla_absorb_cache_w_fp8_e4m3_qx_kv_fp8_e4m3_to_fp8.hip", dict(nope_dim=128,
     w_dtype="fp8_e4m3", quantize_x=True, kv_lora_rank=512, rope_dim=64, dtype="bf16",
-    kv_dtype="fp8_e4m3", table_dtype="bf16", neox=False, fp8_out=True),
-    Plan(threads=256, dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, wave_lanes=64)))
+    kv_dtype="fp8_e4m3", table_dtype="bf16", neox=False, fp8_out=True), Plan(threads=256,
+    dynamic_lds_bytes=0, grid_constants=dict(compute_units=256, wave_lanes=64),
+    omits=("workgroups", "keep_k_pe", "across", "narrow_grid", "rounds", "most_tiles", "tiles",
+        "all_groups", "key_waves", "parts", "spans")))
 KERNELS.add("sm_90/mla_absorb_cache_w_bf16_kv_bf16.hip", dict(nope_dim=128, w_dtype="bf16",
     quantize_x=False, kv_lora_rank=512, rope_dim=64, dtype="bf16", kv_dtype="bf16",
-    table_dtype="bf16", neox=False, fp8_out=False),
-    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict(compute_units=132, wave_lanes=32)))
+    table_dtype="bf16", neox=False, fp8_out=False), Plan(threads=128, dynamic_lds_bytes=0,
+    grid_constants=dict(compute_units=132, wave_lanes=32),
+    omits=("workgroups", "keep_k_pe", "across", "narrow_grid", "rounds", "most_tiles", "tiles",
+        "all_groups", "key_waves", "parts", "spans")))
 KERNELS.add("sm_90/mla_absorb_cache_w_fp8_e4m3_qx_kv_fp8_e4m3_to_fp8.hip", dict(nope_dim=128,
     w_dtype="fp8_e4m3", quantize_x=True, kv_lora_rank=512, rope_dim=64, dtype="bf16",
-    kv_dtype="fp8_e4m3", table_dtype="bf16", neox=False, fp8_out=True),
-    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict(compute_units=132, wave_lanes=32)))
+    kv_dtype="fp8_e4m3", table_dtype="bf16", neox=False, fp8_out=True), Plan(threads=128,
+    dynamic_lds_bytes=0, grid_constants=dict(compute_units=132, wave_lanes=32),
+    omits=("workgroups", "keep_k_pe", "across", "narrow_grid", "rounds", "most_tiles", "tiles",
+        "all_groups", "key_waves", "parts", "spans")))

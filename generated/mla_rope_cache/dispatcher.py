@@ -205,6 +205,8 @@ def mla_rope_cache(
             "kv_block_scales_stride0": _declared.stride(kv_block_scales, 0), "out": out,
             "out_stride0": _declared.stride(out, 0), "out_stride1": _declared.stride(out, 1),
             "k_pe_out": k_pe_out, "heads": heads, "pages": pages, "page_size": page_size,
-            "max_position": max_position, "skip_padding": int(bool(skip_padding))}
+            "max_position": max_position, "workgroups": workgroups,
+            "skip_padding": int(bool(skip_padding)), "keep_k_pe": int(bool(keep_k_pe)),
+            "key_chunks": int(key_chunks), "parts": int(parts), "span": int(span)}
         backend.run(_declared.launch(kernel, _grid, _args, _variant, starts_early=True))
     return out, k_pe_out

@@ -94,6 +94,6 @@ def mla_write_cache(
             "k_pe_stride0": _declared.stride(k_pe, 0), "slots": slots, "kv": kv,
             "kv_stride0": _declared.stride(kv, 0), "kv_stride1": _declared.stride(kv, 1),
             "kv_scale": kv_scale, "kv_block_scales": kv_block_scales,
-            "kv_block_scales_stride0": _declared.stride(kv_block_scales, 0), "pages": pages,
-            "page_size": page_size}
+            "kv_block_scales_stride0": _declared.stride(kv_block_scales, 0), "tokens": tokens,
+            "pages": pages, "page_size": page_size}
         backend.run(_declared.launch(kernel, _grid, _args, starts_early=True))

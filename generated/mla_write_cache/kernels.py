@@ -12,7 +12,7 @@ class Plan(NamedTuple):
     threads: int
     dynamic_lds_bytes: int
     grid_constants: dict[str, int]  # The hints and facts of the target that the grid names.
-    omits: tuple[str, ...] = ()  # Arguments that only the family's other kernels take.
+    omits: tuple[str, ...] = ()  # The family's arguments that this kernel does not take.
 
 
 KERNELS = Table[Plan]("mla_write_cache", Path(__file__).parent, ["gfx950", "sm_90"])
@@ -20,16 +20,16 @@ KERNELS = Table[Plan]("mla_write_cache", Path(__file__).parent, ["gfx950", "sm_9
 # fmt: off
 KERNELS.add("gfx950/mla_write_cache_kv_bf16.hip",
     dict(kv_lora_rank=512, rope_dim=64, dtype="bf16", kv_dtype="bf16"),
-    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict()))
+    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict(), omits=("tokens",)))
 KERNELS.add("gfx950/mla_write_cache_kv_fp8_e4m3.hip",
     dict(kv_lora_rank=512, rope_dim=64, dtype="bf16", kv_dtype="fp8_e4m3"),
-    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict()))
+    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict(), omits=("tokens",)))
 KERNELS.add("gfx950/mla_write_cache_kv_mxfp4.hip",
     dict(kv_lora_rank=512, rope_dim=64, dtype="bf16", kv_dtype="mxfp4"),
-    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict()))
+    Plan(threads=128, dynamic_lds_bytes=0, grid_constants=dict(), omits=("tokens",)))
 KERNELS.add("sm_90/mla_write_cache_kv_fp8_e4m3.hip",
     dict(kv_lora_rank=512, rope_dim=64, dtype="bf16", kv_dtype="fp8_e4m3"),
-    Plan(threads=96, dynamic_lds_bytes=0, grid_constants=dict()))
+    Plan(threads=96, dynamic_lds_bytes=0, grid_constants=dict(), omits=("tokens",)))
 KERNELS.add("sm_90/mla_write_cache_kv_mxfp4.hip",
     dict(kv_lora_rank=512, rope_dim=64, dtype="bf16", kv_dtype="mxfp4"),
-    Plan(threads=96, dynamic_lds_bytes=0, grid_constants=dict()))
+    Plan(threads=96, dynamic_lds_bytes=0, grid_constants=dict(), omits=("tokens",)))

@@ -125,7 +125,7 @@ def moe_route(
         _args = {"logits": logits, "logits_stride0": _declared.stride(logits, 0), "bias": bias,
             "weights": weights, "weights_stride0": _declared.stride(weights, 0), "ids": ids,
             "ids_stride0": _declared.stride(ids, 0), "shared_logits": shared_logits,
-            "shared_logits_stride0": _declared.stride(shared_logits, 0), "scale": float(scale),
-            "shared_weight": float(shared_weight)}
+            "shared_logits_stride0": _declared.stride(shared_logits, 0), "tokens": tokens,
+            "scale": float(scale), "shared_weight": float(shared_weight)}
         backend.run(_declared.launch(kernel, _grid, _args, starts_early=True))
     return weights, ids

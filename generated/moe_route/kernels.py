@@ -12,7 +12,7 @@ class Plan(NamedTuple):
     threads: int
     dynamic_lds_bytes: int
     grid_constants: dict[str, int]  # The hints and facts of the target that the grid names.
-    omits: tuple[str, ...] = ()  # Arguments that only the family's other kernels take.
+    omits: tuple[str, ...] = ()  # The family's arguments that this kernel does not take.
 
 
 KERNELS = Table[Plan]("moe_route", Path(__file__).parent, ["gfx950", "sm_90"])
@@ -20,25 +20,29 @@ KERNELS = Table[Plan]("moe_route", Path(__file__).parent, ["gfx950", "sm_90"])
 # fmt: off
 KERNELS.add("gfx950/moe_route_e128_k4_softmax_bf16.hip", dict(experts=128, topk=4, groups=1,
     kept_groups=1, scoring="softmax", renormalize=True, shared_experts=0, shared_ids=True,
-    dtype="bf16", bias_dtype="fp32"), Plan(threads=64, dynamic_lds_bytes=0, grid_constants=dict()))
+    dtype="bf16", bias_dtype="fp32"),
+    Plan(threads=64, dynamic_lds_bytes=0, grid_constants=dict(), omits=("tokens",)))
 KERNELS.add("gfx950/moe_route_e128_k8_softmax_bf16.hip", dict(experts=128, topk=8, groups=1,
     kept_groups=1, scoring="softmax", renormalize=True, shared_experts=0, shared_ids=True,
-    dtype="bf16", bias_dtype="fp32"), Plan(threads=64, dynamic_lds_bytes=0, grid_constants=dict()))
+    dtype="bf16", bias_dtype="fp32"),
+    Plan(threads=64, dynamic_lds_bytes=0, grid_constants=dict(), omits=("tokens",)))
 KERNELS.add("gfx950/moe_route_e256_k8_g8_keep4_bf16_bias_bf16.hip", dict(experts=256, topk=8,
     groups=8, kept_groups=4, scoring="sigmoid", renormalize=True, shared_experts=0, shared_ids=True,
-    dtype="bf16", bias_dtype="bf16"), Plan(threads=64, dynamic_lds_bytes=0, grid_constants=dict()))
+    dtype="bf16", bias_dtype="bf16"),
+    Plan(threads=64, dynamic_lds_bytes=0, grid_constants=dict(), omits=("tokens",)))
 KERNELS.add("gfx950/moe_route_e256_k8_g8_keep4_shared1_fp32.hip", dict(experts=256, topk=8,
     groups=8, kept_groups=4, scoring="sigmoid", renormalize=True, shared_experts=1, shared_ids=True,
-    dtype="fp32", bias_dtype="fp32"), Plan(threads=64, dynamic_lds_bytes=0, grid_constants=dict()))
+    dtype="fp32", bias_dtype="fp32"),
+    Plan(threads=64, dynamic_lds_bytes=0, grid_constants=dict(), omits=("tokens",)))
 KERNELS.add("sm_90/moe_route_e128_k8_softmax_bf16.hip", dict(experts=128, topk=8, groups=1,
     kept_groups=1, scoring="softmax", renormalize=True, shared_experts=0, shared_ids=True,
     dtype="bf16", bias_dtype="fp32"),
-    Plan(threads=32, dynamic_lds_bytes=2304, grid_constants=dict()))
+    Plan(threads=32, dynamic_lds_bytes=2944, grid_constants=dict(), omits=("tokens",)))
 KERNELS.add("sm_90/moe_route_e256_k8_g8_keep4_bf16_bias_bf16.hip", dict(experts=256, topk=8,
     groups=8, kept_groups=4, scoring="sigmoid", renormalize=True, shared_experts=0, shared_ids=True,
     dtype="bf16", bias_dtype="bf16"),
-    Plan(threads=32, dynamic_lds_bytes=4352, grid_constants=dict()))
+    Plan(threads=32, dynamic_lds_bytes=4992, grid_constants=dict(), omits=("tokens",)))
 KERNELS.add("sm_90/moe_route_e256_k8_g8_keep4_shared1_fp32.hip", dict(experts=256, topk=8, groups=8,
     kept_groups=4, scoring="sigmoid", renormalize=True, shared_experts=1, shared_ids=True,
     dtype="fp32", bias_dtype="fp32"),
-    Plan(threads=32, dynamic_lds_bytes=4352, grid_constants=dict()))
+    Plan(threads=32, dynamic_lds_bytes=4992, grid_constants=dict(), omits=("tokens",)))

@@ -190,12 +190,12 @@ def rms_norm(
         tokens, 2 if hidden2 else 1, 1)
     if min(_grid) > 0:
         _args = {"x": x, "x_stride0": _declared.stride(x, 0), "weight": weight,
-            "residual": residual, "residual_stride0": _declared.stride(residual, 0), "x2": x2,
-            "x2_stride0": _declared.stride(x2, 0), "weight2": weight2, "out": out,
-            "out_stride0": _declared.stride(out, 0), "scales": scales, "normed": normed,
+            "residual": residual, "residual_stride0": _declared.stride(residual, 0),
+            "tokens": tokens, "x2": x2, "x2_stride0": _declared.stride(x2, 0), "weight2": weight2,
+            "out": out, "out_stride0": _declared.stride(out, 0), "scales": scales, "normed": normed,
             "normed_stride0": _declared.stride(normed, 0), "out2": out2,
             "out2_stride0": _declared.stride(out2, 0), "residual_out": residual_out,
             "residual_out_stride0": _declared.stride(residual_out, 0), "eps": float(eps),
-            "eps2": float(eps2)}
+            "eps2": float(eps2), "keep_normed": int(bool(keep_normed))}
         backend.run(_declared.launch(kernel, _grid, _args, starts_early=True))
     return out, scales, normed, out2, residual_out

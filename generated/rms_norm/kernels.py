@@ -12,7 +12,7 @@ class Plan(NamedTuple):
     threads: int
     dynamic_lds_bytes: int
     grid_constants: dict[str, int]  # The hints and facts of the target that the grid names.
-    omits: tuple[str, ...] = ()  # Arguments that only the family's other kernels take.
+    omits: tuple[str, ...] = ()  # The family's arguments that this kernel does not take.
 
 
 KERNELS = Table[Plan]("rms_norm", Path(__file__).parent, ["gfx950", "sm_90"])
@@ -21,34 +21,41 @@ KERNELS = Table[Plan]("rms_norm", Path(__file__).parent, ["gfx950", "sm_90"])
 KERNELS.add("gfx950/rms_norm_d1536.hip", dict(hidden=1536, hidden2=0, dtype="bf16", quantize="none",
     gemma=False, layout="plain", scale_rule="even", fp8_rule="division", group_size=128),
     Plan(threads=192, dynamic_lds_bytes=0, grid_constants=dict(),
-    omits=("x2", "x2_stride0", "weight2", "scales", "out2", "out2_stride0", "eps2")))
+    omits=("tokens", "x2", "x2_stride0", "weight2", "scales", "out2", "out2_stride0", "eps2",
+        "keep_normed")))
 KERNELS.add("gfx950/rms_norm_d1536_and512.hip", dict(hidden=1536, hidden2=512, dtype="bf16",
     quantize="none", gemma=False, layout="plain", scale_rule="even", fp8_rule="division",
-    group_size=128),
-    Plan(threads=192, dynamic_lds_bytes=0, grid_constants=dict(), omits=("scales",)))
+    group_size=128), Plan(threads=192, dynamic_lds_bytes=0, grid_constants=dict(),
+    omits=("tokens", "scales", "keep_normed")))
 KERNELS.add("gfx950/rms_norm_d1536_and512_mxfp4.hip", dict(hidden=1536, hidden2=512, dtype="bf16",
     quantize="mxfp4", gemma=False, layout="plain", scale_rule="even", fp8_rule="division",
-    group_size=128), Plan(threads=192, dynamic_lds_bytes=0, grid_constants=dict()))
+    group_size=128),
+    Plan(threads=192, dynamic_lds_bytes=0, grid_constants=dict(), omits=("tokens", "keep_normed")))
 KERNELS.add("gfx950/rms_norm_d2880.hip", dict(hidden=2880, hidden2=0, dtype="bf16", quantize="none",
     gemma=False, layout="plain", scale_rule="even", fp8_rule="division", group_size=128),
     Plan(threads=384, dynamic_lds_bytes=0, grid_constants=dict(),
-    omits=("x2", "x2_stride0", "weight2", "scales", "out2", "out2_stride0", "eps2")))
+    omits=("tokens", "x2", "x2_stride0", "weight2", "scales", "out2", "out2_stride0", "eps2",
+        "keep_normed")))
 KERNELS.add("gfx950/rms_norm_d512.hip", dict(hidden=512, hidden2=0, dtype="bf16", quantize="none",
     gemma=False, layout="plain", scale_rule="even", fp8_rule="division", group_size=128),
     Plan(threads=64, dynamic_lds_bytes=0, grid_constants=dict(),
-    omits=("x2", "x2_stride0", "weight2", "scales", "out2", "out2_stride0", "eps2")))
+    omits=("tokens", "x2", "x2_stride0", "weight2", "scales", "out2", "out2_stride0", "eps2",
+        "keep_normed")))
 KERNELS.add("gfx950/rms_norm_d7168.hip", dict(hidden=7168, hidden2=0, dtype="bf16", quantize="none",
     gemma=False, layout="plain", scale_rule="even", fp8_rule="division", group_size=128),
     Plan(threads=512, dynamic_lds_bytes=0, grid_constants=dict(),
-    omits=("x2", "x2_stride0", "weight2", "scales", "out2", "out2_stride0", "eps2")))
+    omits=("tokens", "x2", "x2_stride0", "weight2", "scales", "out2", "out2_stride0", "eps2",
+        "keep_normed")))
 KERNELS.add("gfx950/rms_norm_d7168_mxfp4.hip", dict(hidden=7168, hidden2=0, dtype="bf16",
     quantize="mxfp4", gemma=False, layout="plain", scale_rule="even", fp8_rule="division",
     group_size=128), Plan(threads=512, dynamic_lds_bytes=0, grid_constants=dict(),
-    omits=("x2", "x2_stride0", "weight2", "out2", "out2_stride0", "eps2")))
+    omits=("tokens", "x2", "x2_stride0", "weight2", "out2", "out2_stride0", "eps2", "keep_normed")))
 KERNELS.add("sm_90/rms_norm_d1536_and512_mxfp4.hip", dict(hidden=1536, hidden2=512, dtype="bf16",
     quantize="mxfp4", gemma=False, layout="plain", scale_rule="even", fp8_rule="division",
-    group_size=128), Plan(threads=192, dynamic_lds_bytes=0, grid_constants=dict()))
+    group_size=128),
+    Plan(threads=192, dynamic_lds_bytes=0, grid_constants=dict(), omits=("tokens", "keep_normed")))
 KERNELS.add("sm_90/rms_norm_d7168.hip", dict(hidden=7168, hidden2=0, dtype="bf16", quantize="none",
     gemma=False, layout="plain", scale_rule="even", fp8_rule="division", group_size=128),
     Plan(threads=512, dynamic_lds_bytes=0, grid_constants=dict(),
-    omits=("x2", "x2_stride0", "weight2", "scales", "out2", "out2_stride0", "eps2")))
+    omits=("tokens", "x2", "x2_stride0", "weight2", "scales", "out2", "out2_stride0", "eps2",
+        "keep_normed")))

@@ -1,6 +1,7 @@
 """Kernels are made as calls need them, unless a package is committed or a graph is captured."""
 
 import multiprocessing
+import re
 import shutil
 
 import pytest
@@ -10,12 +11,12 @@ from codegen.cli import main
 from codegen.families.gemm.reference import mxfp4_gemm_reference
 from codegen.families.quant.reference import mxfp4_quantize_reference
 from codegen.harness.accuracy import relative_l2
-from codegen.plugins.operations import LINEAR
+from codegen.plugins.operations import LINEAR, aiter_operation
 from codegen.plugins.router import Router
 from codegen.plugins.settings import Settings
 from codegen.runtime.source import flatten
 from codegen.simulator import simulate
-from tests.plugins.support import is_served, linear, linear_arguments
+from tests.plugins.support import THEIRS, is_served, linear, linear_arguments
 from tests.serving import support
 
 SPEC = "specs/gemm/gemm_n96_k256_plain_bf16_even_even.toml"
@@ -36,6 +37,16 @@ def test_a_new_kernel_is_one_launch_on_the_engines_own_weights(start):
         out = router.call(LINEAR, call, pytest.fail)
     expected = mxfp4_gemm_reference(*mxfp4_quantize_reference(x), weight, scale)
     assert relative_l2(out, expected) < 1e-6
+
+
+def test_a_manifests_kernels_arrive_later_with_all_their_arguments_and_checks(start):
+    router, x = start(), torch.ones(3, 72).bfloat16()
+    norm = aiter_operation("rmsnorm2d_fwd", {"epsilon": 0.5})
+    router.call(norm, {"input": x[:, :64], "weight": x[0, :64]}, pytest.fail)
+    (launch,) = router.backend.launches
+    signature = re.search(r"rms_norm_d64\(([^)]*)\)", launch.source.read_text())[1]
+    assert len(launch.args) == len(signature.split(","))
+    assert router.call(norm, {"input": x[:, :64], "weight": x[0, 1:65]}, lambda: THEIRS) is THEIRS
 
 
 def test_the_written_specs_make_a_package_with_which_nothing_is_generated(
