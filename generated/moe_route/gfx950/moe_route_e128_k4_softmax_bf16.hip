@@ -6,19 +6,21 @@
 #include "route.hpp"
 
 using namespace ws;
+using namespace ws::route;
 
-constexpr route::Problem kProblem = {
+constexpr Problem kProblem = {
     .experts = 128,
     .topk = 4,
     .groups = 1,
     .kept_groups = 1,
-    .scoring = route::Scoring::softmax,
+    .scoring = Scoring::softmax,
     .renormalize = true,
     .shared_experts = 0,
     .shared_ids = true,
-    .dtype = dtypes::Dtype::bf16,
-    .bias_dtype = dtypes::Dtype::fp32,
+    .dtype = Dtype::bf16,
+    .bias_dtype = Dtype::fp32,
 };
+static_assert(sizeof(Router<kProblem>::Shared) <= 3456, "the plan's LDS");
 
 WS_KERNEL(64) moe_route_e128_k4_softmax_bf16(
     const bf16* logits, i64 logits_stride0, const float* bias, float* weights, i64 weights_stride0,
@@ -27,7 +29,7 @@ WS_KERNEL(64) moe_route_e128_k4_softmax_bf16(
   wait_for_previous_launch();
   allow_next_launch();
   const u32 token = workgroup_x();
-  route::Router<kProblem>::route(logits + token * logits_stride0, bias, scale,
-                                 {shared_logits, token * shared_logits_stride0, shared_weight},
-                                 weights + token * weights_stride0, ids + token * ids_stride0);
+  Router<kProblem>::route(logits + token * logits_stride0, bias, scale,
+                          {shared_logits, token * shared_logits_stride0, shared_weight},
+                          weights + token * weights_stride0, ids + token * ids_stride0);
 }

@@ -5,19 +5,21 @@
 #include "route.hpp"
 
 using namespace ws;
+using namespace ws::route;
 
-constexpr route::Problem kProblem = {
+constexpr Problem kProblem = {
     .experts = 256,
     .topk = 8,
     .groups = 8,
     .kept_groups = 4,
-    .scoring = route::Scoring::sigmoid,
+    .scoring = Scoring::sigmoid,
     .renormalize = true,
     .shared_experts = 1,
     .shared_ids = true,
-    .dtype = dtypes::Dtype::fp32,
-    .bias_dtype = dtypes::Dtype::fp32,
+    .dtype = Dtype::fp32,
+    .bias_dtype = Dtype::fp32,
 };
+static_assert(sizeof(Router<kProblem>::Shared) <= 4992, "the plan's LDS");
 
 WS_KERNEL(32) moe_route_e256_k8_g8_keep4_shared1_fp32(
     const float* logits, i64 logits_stride0, const float* bias, float* weights, i64 weights_stride0,
@@ -26,7 +28,7 @@ WS_KERNEL(32) moe_route_e256_k8_g8_keep4_shared1_fp32(
   wait_for_previous_launch();
   allow_next_launch();
   const u32 token = workgroup_x();
-  route::Router<kProblem>::route(logits + token * logits_stride0, bias, scale,
-                                 {shared_logits, token * shared_logits_stride0, shared_weight},
-                                 weights + token * weights_stride0, ids + token * ids_stride0);
+  Router<kProblem>::route(logits + token * logits_stride0, bias, scale,
+                          {shared_logits, token * shared_logits_stride0, shared_weight},
+                          weights + token * weights_stride0, ids + token * ids_stride0);
 }

@@ -3,9 +3,9 @@
 // One wave routes one token, in registers.
 //
 // Each group of experts gets a run of lanes, and each lane a few consecutive experts, so a lower
-// lane always holds lower indices. Each lane sorts its own. The wave drops the losing groups, then
-// takes the best of the lanes' first experts `topk` times. Lane r notes who won round r, and writes
-// column r.
+// lane always holds lower indices. The wave drops the losing groups, and finds from the lanes' best
+// a bound that `topk` experts reach, and seldom many more. It ranks those against one another, and
+// lane r writes the r-th best to column r.
 #pragma once
 
 #include "../../_device/dtypes.hpp"
@@ -53,9 +53,27 @@ WS_DEVICE float softplus(float x) {
   return smaller(larger(x, 0.0f), kLargestFloat) + rest;
 }
 
+constexpr u32 kRuns = 32;
+
+struct alignas(8) Choice {
+  u32 id;
+  float score;
+};
+
+struct alignas(16) Candidate {
+  u64 merit;  // The key above the inverted id, so that no two are equal.
+  float score;
+};
+
 template <Problem kProblem>
 class Router {
  public:
+  struct Shared {
+    Candidate candidates[kProblem.experts + kWaveLanes];  // Zeros follow the last.
+    alignas(16) u32 best_of_run[kRuns];
+    Choice choices[kProblem.topk];
+  };
+
   // The pointers are to one token's rows. `bias` may be null.
   static WS_DEVICE void route(const void* logits, const void* bias, float scale,
                               SharedExperts shared_experts, float* weights, int* ids) {
@@ -110,14 +128,8 @@ class Router {
   }();
   static constexpr int kHeld = ceil_div(kGroupSize, kGroupLanes);  // By each lane, at most.
 
-  struct alignas(8) Choice {
-    u32 id;
-    float score;
-  };
-
-  struct Shared {
-    Choice sorted[kHeld * kWaveLanes];  // Every lane's best expert, then its second best...
-  };
+  // Runs of lanes stand for their best expert, in finding the bound.
+  static constexpr u32 kRunLanes = kWaveLanes / kRuns;
 
   template <class Body>
   static WS_DEVICE void for_held(Body body) {
@@ -175,37 +187,74 @@ class Router {
     }
   }
 
-  // Lane r gets the r-th best expert.
-  static WS_DEVICE Choice choose(u32 (&keys)[kHeld], const float (&scores)[kHeld], bool biased) {
-    Choice* sorted = shared_memory<Shared>().sorted;
-    for_held([&](int j) {
-      u32 rank = j;
-      for_held([&](int other) {
-        if (other < j) rank -= keys[j] > keys[other];
-        if (other > j) rank += keys[other] > keys[j];
-      });
-      sorted[rank * kWaveLanes + lane_index()] = {group() * kGroupSize + member(j), scores[j]};
-    });
-    sort(keys);
-    const bool kept = is_in_kept_group(keys, biased);
-    for_held([&](int j) { keys[j] = kept ? keys[j] : 0; });
-    const u32 winner = take_best(keys);
-    sync_wave();
-    return sorted[winner];
+  // All comparisons come first, since an addition right after its own would wait for it.
+  template <u32 kCount, class Condition>
+  static WS_DEVICE u32 count_true(Condition condition) {
+    bool results[kCount];
+#pragma unroll
+    for (u32 n = 0; n < kCount; ++n) results[n] = condition(n);
+    keep_order();
+    u32 count = 0;
+    for (const bool result : results) count += result;
+    return count;
   }
 
-  // Largest first.
-  static WS_DEVICE void sort(u32 (&keys)[kHeld]) {
-#pragma unroll
-    for (int next = 1; next < kHeld; ++next) {
-      const u32 key = keys[next];
-      keys[next] = smaller(keys[next - 1], key);
-#pragma unroll
-      for (int j = next - 1; j > 0; --j) {  // The median of three, which is one instruction.
-        keys[j] = larger(smaller(keys[j - 1], keys[j]), smaller(larger(keys[j - 1], keys[j]), key));
+  // Lane r gets the r-th best expert.
+  static WS_DEVICE Choice choose(const u32 (&keys)[kHeld], const float (&scores)[kHeld],
+                                 bool biased) {
+    u32 best = 0, spare = 0;
+    for (const u32 key : keys) spare = larger(spare, smaller(best, key)), best = larger(best, key);
+    const bool kept = is_in_kept_group(best, spare, biased);
+    const u32 bound = find_bound(kept ? best : 0), least = kept ? bound : ~0u;
+    Shared& shared = shared_memory<Shared>();
+    u32 count = 0;
+    for_held([&](int j) {
+      const u64 lanes = ws::ballot(keys[j] >= least);
+      if (keys[j] >= least) {
+        Candidate& mine = shared.candidates[count + count_earlier_lanes(lanes)];
+        mine.merit = u64(keys[j]) << 32 | ~(group() * kGroupSize + member(j));
+        mine.score = scores[j];
       }
-      keys[0] = larger(keys[0], key);
-    }
+      count += count_bits(lanes);
+    });
+    shared.candidates[count + lane_index()].merit = 0;
+    sync_wave();
+    rank_candidates(count);
+    sync_wave();
+    return shared.choices[smaller(lane_index(), kProblem.topk - 1)];
+  }
+
+  // The least key that this lane need consider, given its best: that of the topk-th best run. A key
+  // of 0 never reaches it.
+  static WS_DEVICE u32 find_bound(u32 best) {
+    u32* runs = shared_memory<Shared>().best_of_run;
+    const u32 mine = runs[lane_index() / kRunLanes] = reduce<kRunLanes>(best, Max());
+    sync_wave();
+    constexpr u32 kEach = kRuns / kRunLanes;  // A run's lanes share out the comparisons.
+    const u32* others = runs + lane_index() % kRunLanes * kEach;
+    const u32 reaching = count_true<kEach>([&](u32 n) { return others[n] >= mine; });
+    const bool is_enough = reduce<kRunLanes>(reaching, Sum()) >= kProblem.topk;
+    const u32 bound = larger(wave_max(is_enough ? mine : 0), 1u);
+    // After topk lanes that reach it, a tie cannot win. That keeps the candidates few.
+    return bound + (count_earlier_lanes(ws::ballot(best >= bound)) >= kProblem.topk);
+  }
+
+  // Two lanes count the candidates that beat one, 16 at a time. Each loop nearly always runs once.
+  static WS_DEVICE void rank_candidates(u32 count) {
+    Shared& shared = shared_memory<Shared>();
+    u32 first = 0;
+#pragma unroll 1
+    do {
+      const Candidate mine = shared.candidates[first + lane_index() / 2];
+      u32 ahead = 0, others = 0;
+#pragma unroll 1
+      do {
+        const Candidate* theirs = shared.candidates + others + lane_index() % 2;
+        ahead += count_true<8>([&](u32 n) { return theirs[2 * n].merit > mine.merit; });
+      } while ((others += 16) < count);
+      const u32 rank = reduce<2>(ahead, Sum());
+      if (rank < kProblem.topk) shared.choices[rank] = {~u32(mine.merit), mine.score};
+    } while ((first += kWaveLanes / 2) < count);
   }
 
   static WS_DEVICE u32 count_in_group(bool condition) {
@@ -214,11 +263,11 @@ class Router {
   }
 
   // A group counts by the sum of its best two experts, or by its best.
-  static WS_DEVICE bool is_in_kept_group(const u32 (&keys)[kHeld], bool by_two) {
+  static WS_DEVICE bool is_in_kept_group(u32 best, u32 spare, bool by_two) {
     if constexpr (kGroups == 1) return true;
-    const u32 first = reduce<kGroupLanes>(keys[0], Max()), spare = kHeld > 1 ? keys[1 % kHeld] : 0;
-    const bool leads = keys[0] == first;
-    const u32 next = reduce<kGroupLanes>(leads ? spare : keys[0], Max());
+    const u32 first = reduce<kGroupLanes>(best, Max());
+    const bool leads = best == first;
+    const u32 next = reduce<kGroupLanes>(leads ? spare : best, Max());
     const u32 second = count_in_group(leads) > 1 ? first : next;
     const u32 both = order_key(ordered_value(first) + ordered_value(second));
     const u32 merit = by_two && kGroupSize > 1 ? both : first;
@@ -231,23 +280,6 @@ class Router {
       ahead += count_in_group((other < kGroups) & (theirs >= merit + (other >= group())));
     }
     return ahead < kProblem.kept_groups;
-  }
-
-  // Lane r gets where in `sorted` the r-th best is. Keys of 0 never win, as enough others exist.
-  static WS_DEVICE u32 take_best(u32 (&keys)[kHeld]) {
-    u32 cursor = lane_index(), winner = 0;
-#pragma unroll
-    for (u32 round = 0; round < kProblem.topk; ++round) {
-      const u32 lane = first_lane(keys[0] == wave_max(keys[0]));
-      const bool wins = lane_index() == lane;
-      for_held([&](int j) {
-        keys[j] = !wins ? keys[j] : j + 1 < kHeld ? keys[(j + 1) % kHeld] : 0;
-      });
-      const u32 theirs = read_lane(cursor, lane);
-      winner = lane_index() == round ? theirs : winner;
-      cursor += wins ? kWaveLanes : 0;
-    }
-    return winner;
   }
 };
 
