@@ -94,8 +94,8 @@ class Sglang(Engine):
     def router(self, layer: Router) -> Outcome:
         if layer.groups and not layer.biased:
             return NotOurs("SGLang has its own grouped top-k without a bias")
-        is_wide = self.model.name.startswith("glm") or self.model.method not in ("fp8", "quark")
-        return self.route_call(layer, "fp32" if layer.biased and is_wide else self.model.dtype)
+        is_wide = self.model.name.startswith("glm4")  # The bias is rounded to the logits' dtype.
+        return self.route_call(layer, "fp32" if is_wide else self.model.dtype)
 
     def mla(self, layer: Mla) -> Iterator[Outcome]:
         option = ""

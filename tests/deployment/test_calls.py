@@ -203,6 +203,6 @@ def test_glm_5_in_sglang(specs, tmp_path):
             *(*lists, 128, True, 64),
         )
         choices = floats(5, 8), empty(5, 8, dtype=torch.int32)
-        aiter.biased_grouped_topk(floats(5, 256), floats(256), *choices, 1, 1, True, 2.5)
+        aiter.biased_grouped_topk(bf16(5, 256), bf16(256), *choices, 1, 1, True, 2.5)
 
     assert why_not(package, layer) is None
