@@ -211,9 +211,10 @@ LIMITS: dict[str, list[Limit]] = {
             reason="the kept groups must hold enough experts"),
         Limit("topk + shared_experts", range(0, 9223372036854775807)),
         Limit("topk + shared_experts if shared_ids else topk", range(0, 9223372036854775807)),
-        Limit("16 * experts + 8 * wave_lanes", range(0, 163841), "gfx950",
+        Limit("16 * (experts + wave_lanes) + 384", range(0, 163841), "gfx950",
             given={'wave_lanes': 64}),
-        Limit("16 * experts + 8 * wave_lanes", range(0, 232449), "sm_90", given={'wave_lanes': 32}),
+        Limit("16 * (experts + wave_lanes) + 384", range(0, 232449), "sm_90",
+            given={'wave_lanes': 32}),
     ],
     "quant": [
         Limit("format", ('mxfp4', 'fp8_e4m3', 'fp8_groups')),

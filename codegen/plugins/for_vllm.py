@@ -33,6 +33,7 @@ AITER_FUNCTIONS = (
     "aiter.ops.triton.quant.fused_fp8_quant.fused_rms_fp8_group_quant",
     "aiter.ops.triton.gemm.batched.batched_gemm_a16wfp4.batched_gemm_a16wfp4",
     f"aiter.ops.triton.gemm.batched.{FP8_PRODUCTS}.{FP8_PRODUCTS}",
+    "aiter.ops.cache.fused_qk_rope_concat_and_cache_mla",
     "aiter.ops.topk.biased_grouped_topk",
     "aiter.ops.topk.grouped_topk",
     "aiter.ops.topk.topk_gating",

@@ -22,9 +22,9 @@ def concat_and_cache_mla(
     scale: Tensor,
 ) -> None:
     """Tokens past the end of `slot_mapping` are padding."""
-    require("kv_cache_dtype", kv_cache_dtype, "auto", "fp8", "fp8_e4m3")
+    require("kv_cache_dtype", kv_cache_dtype, "auto", "bfloat16", "float16", "fp8", "fp8_e4m3")
     kv_c, k_pe, kv = _keys(kv_c, k_pe, kv_cache, slot_mapping)
-    if (kv.dtype == _FP8) != (kv_cache_dtype != "auto"):
+    if (kv.dtype == _FP8) != kv_cache_dtype.startswith("fp8"):
         raise TypeError(f"kv_cache is {kv_cache.dtype}, but kv_cache_dtype is {kv_cache_dtype!r}")
     mla_write_cache(kv_c, k_pe, kv, slot_mapping, scale)
 
@@ -46,8 +46,13 @@ def fused_qk_rope_concat_and_cache_mla(
     is_nope_first: bool,
     compute_all_q_rope: bool = False,
 ) -> None:
-    """A negative slot leaves its token's `q_out` alone, unless `compute_all_q_rope`."""
+    """A negative slot leaves its token's `q_out` alone, unless `compute_all_q_rope`.
+
+    Tables of one row serve every position: vLLM passes those for a model without RoPE.
+    """
     tokens, q_out = slot_mapping.shape[0], _fp8_if_bytes(q_out)
+    if len(cos_cache) == 1:
+        cos_cache, sin_cache = (t.expand(2**31 - 1, *t.shape[1:]) for t in (cos_cache, sin_cache))
     mla_rope_cache(
         *(q_nope[:tokens], q_pe[:tokens], *_keys(kv_c, k_pe, kv_cache, slot_mapping), slot_mapping),
         *_angles(positions[:tokens], cos_cache, sin_cache, q_pe, is_neox),

@@ -21,7 +21,7 @@ def indexer_k_quant_and_cache(
     """Of `k` and `slot_mapping`, the shorter counts."""
     require("quant_block_size", quant_block_size, _CHANNELS)
     indexer_write(
-        k[: len(slot_mapping)],
+        (k.squeeze(1) if k.dim() == 3 else k)[: len(slot_mapping)],
         _pages(kv_cache),
         slot_mapping[: len(k)],
         page_size=kv_cache.shape[1],
@@ -100,13 +100,13 @@ def deepgemm_fp8_paged_mqa_logits(
     indexer_logits(
         q_fp8,
         cache,
-        weights[: requests * queries],
-        context_lens.flatten() if context_lens.shape[1:] == (1,) else context_lens,
+        (weights.squeeze(2) if weights.dim() == 3 else weights)[: requests * queries],
+        _lengths(context_lens, requests),
         kv_indices[:requests],
         width=max_model_len,
         page_size=KVBlockSize,
         layout=_layout(Preshuffle),
-        out=out_logits[..., :max_model_len],
+        out=out_logits[: requests * queries][..., :max_model_len],
     )
 
 
@@ -126,8 +126,13 @@ def top_k_per_row_decode(
     if numRows > 1:
         require("stride0", stride0, logits.stride(0), why="that of logits")
     require("stride1", stride1, 1)
-    lengths = seqLens[: numRows // max(next_n, 1)]
+    lengths = _lengths(seqLens, numRows // max(next_n, 1))
     indexer_topk(logits[:numRows], lengths, k=k, queries=next_n, out=indices[:numRows])
+
+
+def _lengths(lengths: torch.Tensor, requests: int) -> torch.Tensor:
+    """One for each request, from a buffer that may be longer, or a column."""
+    return (lengths.flatten() if lengths.shape[1:] == (1,) else lengths)[:requests]
 
 
 def _pages(kv_cache: torch.Tensor) -> torch.Tensor:

@@ -117,6 +117,18 @@ def test_padding_leaves_its_query_alone(session):
     a.assert_cached(rotated(a.k_pe, a.angles))
 
 
+def test_a_table_of_one_row_serves_every_position(session):
+    """So vLLM leaves Kimi-K3 unrotated. It also pads the query's heads."""
+    a, q = Attention(512), torch.zeros(TOKENS, 16, 576).to(fp8.FP8)
+    aiter.fused_qk_rope_concat_and_cache_mla(
+        *(a.q_nope, a.q_pe, a.kv_c, a.k_pe, a.cache, q[:, :HEADS], SLOTS, a.scale, a.scale),
+        *(a.positions + 10**6, torch.ones(1, 32).bfloat16(), torch.zeros(1, 32).bfloat16()),
+        *(False, True, True),
+    )
+    assert relative_l2(q[:, :HEADS], torch.cat([a.q_nope, a.q_pe], -1) / 0.5) < FP8 / 2
+    a.assert_cached(a.k_pe)
+
+
 def sglangs_decode(a, w, w_scale):
     return aiter.fused_fp8_bmm_rope_cat_and_cache_mla(
         *(a.q_nope.transpose(0, 1), w, w_scale, a.q_pe, a.kv_c, a.k_pe, a.cache, a.slots),

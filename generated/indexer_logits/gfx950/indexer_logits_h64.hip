@@ -14,6 +14,7 @@ struct Problem {
   static constexpr u32 kThreads = 512;
   static constexpr u32 kWorkgroups = 256;
 };
+static_assert(sizeof(Logits<Problem>::Shared) <= 73728, "the plan's LDS");
 
 WS_VGPR_ACCUMULATORS
 WS_KERNEL(512) indexer_logits_h64(

@@ -42,6 +42,12 @@ struct LogitsArguments {
 template <class Problem>
 class Logits {
  public:
+  static constexpr u32 kSlots = smaller(512 / Problem::kHeads, 16u);
+
+  struct Shared {
+    typename Scorer<Problem::kHeads>::Query queries[kSlots];
+  };
+
   WS_DEVICE explicit Logits(const LogitsArguments& arguments) : a_(arguments) {}
 
   WS_DEVICE void run() const {
@@ -63,15 +69,10 @@ class Logits {
 
   static constexpr u32 kHeads = Problem::kHeads, kThreads = Problem::kThreads;
   static constexpr int kTileKeys = kMmaWaves * kWaveLanes, kTeams = kThreads / kTileKeys;
-  static constexpr u32 kSlots = smaller(512 / kHeads, 16u);  // For queries.
 
   static constexpr bool kWholeStrips = Page::kSize % kWaveLanes == 0;  // In one page.
   static constexpr bool kWholeRuns = Page::kSize > 1;
   static constexpr u32 kStripPages = kWholeStrips ? 1 : kRuns;  // As a lane sees them.
-
-  struct Shared {
-    typename Product::Query queries[kSlots];
-  };
 
   struct Pages {
     Group::Tile tile;

@@ -63,7 +63,7 @@ class Schedule {
   WS_DEVICE void for_each_group(u32 workgroup, u32 most, Body body) const {
     // First a lane adds up a run of requests, to find the line's end and the run to start from.
     int length = first_four_.x, cost = cost_of(length);
-    if (each_ > 1) {
+    if (WS_UNLIKELY(each_ > 1)) {
       cost = cost_of(first_four_, each_);
       for (u32 done = 4; done < each_; done += 4) {
         cost += cost_of(lengths_.load_words(4 * (each_ * lane_index() + done)), each_ - done);
@@ -79,7 +79,7 @@ class Schedule {
       first = request, length = length_of(request + lane_index());
       stop = passed + prefix_sum(cost_of(length));
     };
-    if (each_ > 1) {
+    if (WS_UNLIKELY(each_ > 1)) {
       const u32 run = count_lanes(stop <= begin);
       move_to(run * each_, read_lane(stop - cost, run));
     }

@@ -14,6 +14,7 @@ struct Problem {
   static constexpr u32 kThreads = 384;
   static constexpr u32 kWorkgroups = 132;
 };
+static_assert(sizeof(Logits<Problem>::Shared) <= 81920, "the plan's LDS");
 
 WS_VGPR_ACCUMULATORS
 WS_KERNEL(384) indexer_logits_h32(

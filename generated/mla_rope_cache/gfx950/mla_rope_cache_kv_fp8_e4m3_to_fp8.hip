@@ -37,7 +37,7 @@ WS_KERNEL(256) mla_rope_cache_kv_fp8_e4m3_to_fp8_one(
       .q_latent = {q_nope, q_nope_stride0, q_nope_stride1},
       .out = {out, out_stride0, out_stride1}, .skip_padding = skip_padding != 0,
   };
-  work.run<1>(1 * workgroup_x(), workgroup_y() * 256 + thread_index());
+  work.run<1>(workgroup_x(), workgroup_y() * 256 + thread_index());
 }
 
 WS_KERNEL(256) mla_rope_cache_kv_fp8_e4m3_to_fp8_four(

@@ -2,7 +2,7 @@
 // Template: templates/rms_norm/kernel.hip.j2
 // Spec: rms_norm/gpt_oss_d2880_h64_e128_sglang_tp1.toml
 // Spec: rms_norm/gpt_oss_d2880_h64_e128_vllm_tp1.toml
-// A workgroup takes one row: of x where its y is 0, and of x2 where that is 1.
+// A workgroup takes one row.
 #include "../../targets/gfx950.hpp"
 #include "../../_device/norm.hpp"
 

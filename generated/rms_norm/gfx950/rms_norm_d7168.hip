@@ -3,7 +3,7 @@
 // Spec: rms_norm/deepseek_r1.toml
 // Spec: rms_norm/deepseek_v3_d7168_h128_e256_sglang_tp8.toml
 // Spec: rms_norm/deepseek_v3_d7168_h128_e256_vllm_tp8.toml
-// A workgroup takes one row: of x where its y is 0, and of x2 where that is 1.
+// A workgroup takes one row.
 #include "../../targets/gfx950.hpp"
 #include "../../_device/norm.hpp"
 
