@@ -53,9 +53,14 @@ FP8["quantization_config"] = {
     **{"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"},
     "weight_block_size": [128, 128],
 }
-# It has no weights: only its indexer's calls are made.
-SPARSE = FP8 | {"architectures": ["DeepseekV32ForCausalLM"], "index_topk": 2048}
-SPARSE |= {"index_n_heads": 32, "index_head_dim": 128}
+# GLM-5's attention at TP8. As from GLM-5.2, the second layer takes the first one's top-k.
+GLM = FP8 | {
+    **{"architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa"},
+    **{"num_attention_heads": 8, "num_key_value_heads": 8, "max_position_embeddings": 4096},
+    **{"qk_nope_head_dim": 192, "v_head_dim": 256, "num_hidden_layers": 2},
+    **{"index_n_heads": 32, "index_head_dim": 128, "index_topk": 2048},
+    **{"indexer_rope_interleave": True, "index_topk_pattern": "FS"},
+}
 # Like the real 2880, its sizes are no multiples of 256, so the engines pad them.
 GPT_OSS = {
     **_COMMON,
@@ -93,12 +98,29 @@ def deepseek_weights():
 @functools.cache
 def fp8_weights():
     torch.manual_seed(2)
-    layer = _deepseek_extras(FP8)
-    for name, weight in _deepseek_matrices(FP8):
+    return _model(_deepseek_extras(FP8) | _in_fp8(_deepseek_matrices(FP8)), FP8["hidden_size"])
+
+
+def glm_weights():
+    torch.manual_seed(3)
+    hidden, indexer = GLM["hidden_size"], "model.layers.0.self_attn.indexer"
+    weights = _model(_deepseek_extras(GLM) | _in_fp8(_deepseek_matrices(GLM)), hidden)
+    weights |= {k.replace("layers.0", "layers.1"): v.clone() for k, v in weights.items()}
+    shapes = {"wq_b": (32 * 128, GLM["q_lora_rank"]), "wk": (128, hidden)}
+    return weights | {
+        **_in_fp8((f"{indexer}.{name}", _matrix(*shape)) for name, shape in shapes.items()),
+        **{f"{indexer}.k_norm.weight": _norm(128), f"{indexer}.k_norm.bias": _norm(128) - 1},
+        f"{indexer}.weights_proj.weight": _matrix(32, hidden),
+    }
+
+
+def _in_fp8(matrices):
+    layer = {}
+    for name, weight in matrices:
         sizes = torch.exp2(2 * torch.rand(len(weight) // 64, 1) - 1).repeat_interleave(64, 0)
         codes, scales = fp8.quantize_blocks(weight * sizes)
         layer |= {f"{name}.weight": codes, f"{name}.weight_scale_inv": scales}
-    return _model(layer, FP8["hidden_size"])
+    return layer
 
 
 def _deepseek_extras(config):
@@ -112,12 +134,13 @@ def _deepseek_extras(config):
 
 def _deepseek_matrices(config):
     hidden, q_rank = config["hidden_size"], config["q_lora_rank"]
+    heads, nope, v = (config[k] for k in ("num_attention_heads", "qk_nope_head_dim", "v_head_dim"))
     shapes = {
         "self_attn.q_a_proj": (q_rank, hidden),
-        "self_attn.q_b_proj": (HEADS * 192, q_rank),
+        "self_attn.q_b_proj": (heads * (nope + 64), q_rank),
         "self_attn.kv_a_proj_with_mqa": (576, hidden),
-        "self_attn.kv_b_proj": (HEADS * 256, 512),
-        "self_attn.o_proj": (hidden, HEADS * 128),
+        "self_attn.kv_b_proj": (heads * (nope + v), 512),
+        "self_attn.o_proj": (hidden, heads * v),
     }
     widths = {f"experts.{index}": 256 for index in range(EXPERTS)}
     for expert, width in (widths | {"shared_experts": 256 * config["n_shared_experts"]}).items():
@@ -176,6 +199,7 @@ def _norm(width):
 MODELS = {
     "deepseek": (DEEPSEEK, deepseek_weights),
     "fp8": (FP8, fp8_weights),
+    "glm": (GLM, glm_weights),
     "kimi": (KIMI, kimi_weights),
     "gpt_oss": (GPT_OSS, gpt_oss_weights),
 }

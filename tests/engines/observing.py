@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import sys
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -69,21 +68,11 @@ def save(**results):
     torch.save({"calls": calls, **results}, sys.argv[2])
 
 
-def indexer_case():
-    """Two requests on scattered pages of 64 tokens. FP8 holds q and k exactly."""
-
-    def exact(*shape):
-        return torch.randn(shape).to(torch.float8_e4m3fn).bfloat16()
-
-    lengths = torch.tensor([70, 19], dtype=torch.int32)
-    table = torch.randperm(4, dtype=torch.int32).view(2, 2)
-    positions = [torch.arange(length) for length in lengths]
-    slots = torch.cat(
-        [pages[at // 64] * 64 + at % 64 for pages, at in zip(table, positions, strict=True)]
-    )
-    return SimpleNamespace(
-        **{"lengths": lengths, "table": table, "slots": slots, "positions": torch.cat(positions)},
-        **{"k": exact(len(slots), 128), "q": exact(2, 32, 128)},
-        weights=torch.randn(2, 32).bfloat16(),
-        cache=torch.zeros(4, 64, 132, dtype=torch.uint8),
-    )
+def fill_caches(latents, index_pages):
+    """As if earlier tokens had been there. A page of the indexer ends in its keys' scales."""
+    for cache in latents:
+        cache.view(torch.float8_e4m3fn).copy_(torch.randn(cache.shape))
+    pages = index_pages.view(torch.uint8).flatten(1)
+    codes, scales = pages.tensor_split([pages.shape[1] // 132 * 128], dim=1)
+    codes.view(torch.float8_e4m3fn).copy_(64 * torch.randn(codes.shape))
+    scales.view(torch.float32).uniform_(1 / 128, 1 / 32)

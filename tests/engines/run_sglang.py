@@ -11,7 +11,7 @@ import sys
 
 import mi355x
 
-mi355x.ABSENT += ["IPython", "sgl_kernel", "tvm_ffi"]
+mi355x.ABSENT += ["IPython", "sgl_kernel", "tilelang", "tvm_ffi"]
 os.environ.update(SGLANG_USE_AITER="1", SGLANG_OPT_USE_AITER_SILU_MUL="1")
 os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{sys.argv[2]}.{os.getpid()}"
 
@@ -25,7 +25,7 @@ mi355x.ABSENT.append("torchvision")
 models = pkgutil.iter_modules(
     importlib.util.find_spec("sglang.srt.models").submodule_search_locations
 )
-others = {model.name for model in models} - {"deepseek_v2", "gpt_oss"}
+others = {model.name for model in models} - {"deepseek_v2", "glm4_moe", "gpt_oss"}
 os.environ["SGLANG_DISABLED_MODEL_ARCHS"] = ",".join(others)
 
 from sglang.srt.plugins import load_plugins
@@ -33,10 +33,9 @@ from sglang.srt.plugins import load_plugins
 load_plugins()
 
 from aiter.ops.triton.quant import dynamic_mxfp4_quant
-from aiter.rotary_embedding import get_rope
-from sglang.kernels.ops.attention.dsa import fp8_fused_writer_hip, paged_mqa_logits
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed import bootstrap
+from sglang.srt.layers.attention.dsa import dsa_indexer
 from sglang.srt.layers.moe import initialize_moe_config
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.quantization import fp8, fp8_utils
@@ -65,8 +64,7 @@ def start(checkpoint, **options):
     arguments = ServerArgs(
         model_path=os.path.join(sys.argv[1], checkpoint),
         **{"skip_tokenizer_init": True, "disable_cuda_graph": True, "pre_warm_nccl": False},
-        **{"max_total_tokens": 256, "context_length": 128, "max_running_requests": 4},
-        **options,
+        **{"max_total_tokens": 256, "context_length": 128, "max_running_requests": 4} | options,
     )
     arguments.resolve_once()
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=0, gpu_id=0))
@@ -96,22 +94,26 @@ def run_experts(kind, experts, hidden):
     observing.record(kind, x=x, weights=weights, ids=ids, out=out)
 
 
-def decoding_batch(runner):
+def scattered_batch(runner):
     """Two requests, whose tokens lie scattered over SGLang's own pool. Also gives their slots."""
     cache = runner.token_to_kv_pool.get_key_buffer(0)
     cache.copy_(torch.randn(cache.shape))
-    lengths, rows = torch.tensor([70, 5]), torch.tensor([2, 1])
-    slots = (1 + torch.randperm(255)[:75]).split(lengths.tolist())
+    slots = (1 + torch.randperm(255)[:75]).split([70, 5])
+    return decoding_batch(runner, slots), cache, slots
+
+
+def decoding_batch(runner, slots):
+    lengths, rows = torch.tensor([len(own) for own in slots]), torch.tensor([2, 1])
     for row, own in zip(rows, slots, strict=True):
         runner.req_to_token_pool.req_to_token[row, : len(own)] = own
     last = torch.stack([own[-1] for own in slots])
     tokens = torch.tensor([7, 9])
     batch = ForwardBatch(
-        ForwardMode.DECODE, 2, tokens, rows, lengths, last, 75, seq_lens_cpu=lengths
+        ForwardMode.DECODE, 2, tokens, rows, lengths, last, int(lengths.sum()), seq_lens_cpu=lengths
     )
     batch.positions = lengths - 1
     runner.attn_backend.init_forward_metadata(batch)
-    return batch, cache, slots
+    return batch
 
 
 def run_decode_step(runner):
@@ -128,7 +130,7 @@ def run_decode_step(runner):
         routing = {"weights": args[1].topk_weights, "ids": args[1].topk_ids}
         observing.record("fp8_experts", x=inputs.pop(), out=out, **routing)
 
-    batch, cache, slots = decoding_batch(runner)
+    batch, cache, slots = scattered_batch(runner)
     model, inputs = runner.model.model, []
     model.layers[0].self_attn.register_forward_hook(record_block)
     model.layers[0].mlp.experts.register_forward_pre_hook(keep_input)
@@ -141,7 +143,7 @@ def run_decode_step(runner):
 
 
 def run_attention(runner, layer):
-    batch, cache, slots = decoding_batch(runner)
+    batch, cache, slots = scattered_batch(runner)
     q = (4 * torch.randn(2, 16, 576)).to(cache.dtype)  # as from its fused RoPE
     with forward_context(ForwardContext(runner.attn_backend)):
         out = layer(q, None, None, batch, save_kv_cache=False).view(2, 16, 512)
@@ -149,26 +151,41 @@ def run_attention(runner, layer):
     observing.record("attention", q=q, keys=keys, scale=layer.scaling, out=out)
 
 
-def run_indexer(case):
-    """As its Indexer does. Only each request's last token has a query that counts."""
-    rope, last = get_rope(64, 64, 128, 10000), case.lengths.cumsum(0) - 1
-    tables = fp8_fused_writer_hip.prepare_aiter_rope_caches(
-        rope.cos_cache, rope.sin_cache, device="cpu", dtype=torch.bfloat16
+def run_sparse_model():
+    """A decode step of both layers. SGLang's own top-k is compiled, so it takes torch's."""
+
+    def record_indexer(q, cache, weights, *args, **options):
+        logits = paged_logits(q, cache, weights, *args, **options)
+        observing.record("sparse_indexer", q=q, weights=weights, pages=cache.flatten(1))
+        return logits
+
+    def record_sparse(layer, args, out):
+        cache = pool.get_key_buffer(layer.layer_id)[:, 0]
+        q, out = args[0].view(2, -1, 576), out.view(2, -1, 512)
+        observing.record("sparse", q=q, cache=cache, slots=slots, scale=layer.scaling, out=out)
+
+    os.environ["SGLANG_DSA_FUSE_TOPK"] = "0"
+    sizes = {"max_total_tokens": 2752, "context_length": 2600, "kv_cache_dtype": "fp8_e4m3"}
+    runner = serve("glm", **sizes, dsa_decode_backend="aiter", dsa_topk_backend="torch")
+    pool, model = runner.token_to_kv_pool, runner.model.model
+    latents = [pool.get_key_buffer(layer) for layer in (0, 1)]
+    observing.fill_caches(latents, pool.get_index_k_with_scale_buffer(0))
+    pages = (1 + torch.randperm(42))[:, None] * 64 + torch.arange(64)
+    slots = [pages[:40].flatten()[:2500], pages[40:].flatten()[:70]]
+    batch = decoding_batch(runner, slots)
+    paged_logits, dsa_indexer.aiter_paged_mqa_logits = (
+        dsa_indexer.aiter_paged_mqa_logits,
+        record_indexer,
     )
-    q, weights = case.q.new_zeros(len(case.k), 32, 128), case.q.new_zeros(len(case.k), 32)
-    q[last], weights[last] = case.q, case.weights
-    codes, scaled = torch.empty_like(q, dtype=torch.float8_e4m3fn), torch.empty(weights.shape)
-    cache, norm = case.cache.view(codes.dtype), (torch.ones(128), torch.zeros(128))
-    fp8_fused_writer_hip.aiter_fused_fp8_qk_write(
-        *(q, codes, weights, scaled, case.k, cache, case.slots, *norm, case.positions, *tables),
-        *(1e-6, 128, "ue8m0", 1.0),
-        **{"preshuffle": True, "is_neox": True, "compute_all_q_rope": False},
-    )
-    logits = paged_mqa_logits.aiter_paged_mqa_logits(
-        *(codes[last], case.cache[:, :, None], scaled[last], case.lengths, case.table, 128),
-        **{"preshuffle": True, "kv_block_size": 64},
-    )
-    observing.record("indexer", **vars(case), is_prepared=True, logits=logits)
+    for layer in model.layers:
+        layer.self_attn.attn_mqa.register_forward_hook(record_sparse)
+    indexer = model.layers[0].self_attn.indexer
+    for name in ("wq_b", "wk", "weights_proj"):
+        getattr(indexer, name).register_forward_hook(
+            lambda _, __, out, name=name: observing.record(name, out=out[0])
+        )
+    with forward_context(ForwardContext(runner.attn_backend)):
+        model(batch.input_ids, batch.positions, batch)
 
 
 with observing.simulating("sglang") as session, torch.no_grad():
@@ -200,7 +217,7 @@ with observing.simulating("sglang") as session, torch.no_grad():
         "launches": len(session.launches) - launches,
         "refused": observing.outcome(lambda: layer(x.float())),
     }
-    run_indexer(observing.indexer_case())
+    run_sparse_model()
     with contextlib.suppress(AttributeError):  # The plugin's hook comes first.
         Scheduler.run_event_loop(None)
 observing.save(**results)

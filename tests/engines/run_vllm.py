@@ -26,11 +26,13 @@ imports_aiter = "aiter" in sys.modules
 from vllm import LLM, ModelRegistry, SamplingParams
 from vllm._aiter_ops import rocm_aiter_ops
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.models.deepseek_v2 import DeepseekV3ForCausalLM
 from vllm.model_executor.models.gpt_oss import GptOssForCausalLM
+from vllm.models.deepseek_v32 import GlmMoeDsaForCausalLM
 from vllm.v1.attention.backends.mla import rocm_aiter_mla
-from vllm.v1.attention.ops import rocm_aiter_mla_sparse
+from vllm.v1.attention.backends.mla.rocm_aiter_mla_sparse import ROCMAiterMLASparseImpl
 from vllm.v1.sample.ops import topk_topp_sampler
 
 # vLLM's own compiled operators, which in this wheel are for NVIDIA.
@@ -41,28 +43,31 @@ rocm_aiter_mla._fp8_mla_prefill_supported = lambda: False  # The stand-in has on
 topk_topp_sampler.HAS_TRITON = False  # The interpreter cannot run that kernel.
 for architecture in (DeepseekV3ForCausalLM, GptOssForCausalLM):  # It spares a second process.
     ModelRegistry.register_model(architecture.__name__, architecture)
+ModelRegistry.register_model("GlmMoeDsaForCausalLM", GlmMoeDsaForCausalLM)
 engines = []
 
 
 def start(checkpoint, norms="native", **options):
     """With graphs, vLLM would choose aiter's norms itself."""
     norms = dict.fromkeys(("rms_norm", "fused_add_rms_norm"), (norms,))
+    sizes = {"max_model_len": 64, "kv_cache_memory_bytes": 1 << 20, "max_num_batched_tokens": 32}
     llm = LLM(
         os.path.join(sys.argv[1], checkpoint),
         **{"skip_tokenizer_init": True, "enforce_eager": True, "async_scheduling": False},
-        **{"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 32},
-        kv_cache_memory_bytes=1 << 20,
+        max_num_seqs=4,
         compilation_config={"custom_ops": ["none"]},
         kernel_config={"ir_op_priority": norms},
-        **options,
+        **sizes | options,
     )
     engines.append(llm)  # One that is collected takes the others' workspace with it.
     return llm, llm.apply_model(lambda model: model)[0]
 
 
-def generate(llm):
-    prompts = [{"prompt_token_ids": list(range(2, 2 + length))} for length in (21, 5)]
-    answers = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=3, ignore_eos=True))
+def generate(llm, lengths=(21, 5), steps=3):
+    prompts = [{"prompt_token_ids": [2 + n % 100 for n in range(length)]} for length in lengths]
+    answers = llm.generate(
+        prompts, SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True)
+    )
     return [list(answer.outputs[0].token_ids) for answer in answers]
 
 
@@ -114,20 +119,37 @@ def record_linear(name):
     return hook
 
 
-def run_indexer(case):
-    """As its sparse models do. vLLM's own kernel writes the cache, in Triton's interpreter."""
-    rocm_aiter_mla_sparse.indexer_k_quant_and_cache_triton(
-        case.k, case.cache, case.slots, 128, "ue8m0"
+def run_sparse_model():
+    """The scheduler is told that two prompts are cached, since to prefill them would take long."""
+
+    def record_indexer(_, op, hidden, q, k, weights):
+        pages = op.k_cache.kv_cache.view(torch.uint8).flatten(1)
+        observing.record("sparse_indexer", q=q, weights=weights, pages=pages)
+
+    def record_sparse(out, impl, q, cache, metadata, layer):
+        at = torch.arange(metadata.block_table.shape[1] * metadata.block_size)
+        table = metadata.block_table[:, at // metadata.block_size].long()
+        slots = table * metadata.block_size + at % metadata.block_size
+        slots = [own[:length] for own, length in zip(slots, metadata.seq_lens, strict=True)]
+        cache = cache.flatten(0, 1)
+        observing.record("sparse", q=q, cache=cache, slots=slots, scale=impl.scale, out=out[0])
+
+    os.environ["VLLM_ROCM_USE_AITER_FP8BMM"] = "1"
+    rocm_aiter_ops.refresh_env_variables()
+    mla_attention.tqdm = lambda sizes, **_: sizes[:1]  # It would warm up with 1 to 1,024 tokens.
+    sizes = {"max_model_len": 2600, "kv_cache_memory_bytes": 4 << 20, "max_num_batched_tokens": 4}
+    llm, model = start("glm", norms="aiter", kv_cache_dtype="fp8", **sizes)
+    first, second = (layer.self_attn for layer in model.model.layers)
+    observing.fill_caches([first.kv_cache, second.kv_cache], first.indexer.k_cache.kv_cache)
+    watch(type(first.indexer_op), "forward_hip", record_indexer)
+    watch(ROCMAiterMLASparseImpl, "forward_mqa", record_sparse)
+    scheduler = type(llm.llm_engine.engine_core.engine_core.scheduler)
+    watch(
+        scheduler,
+        "add_request",
+        lambda _, __, one: setattr(one, "num_computed_tokens", one.num_tokens - 1),
     )
-    q, cache = case.q[:, None].to(torch.float8_e4m3fn), case.cache[:, :, None]
-    logits = rocm_aiter_mla_sparse.rocm_fp8_paged_mqa_logits(
-        q, cache, case.weights.float(), case.lengths, case.table, None, max_model_len=128
-    )
-    observing.record("indexer", **vars(case), is_prepared=False, logits=logits)
-    logits, lengths = torch.randn(2, 3000), torch.tensor([2900, 70], dtype=torch.int32)
-    chosen = torch.empty(2, 2048, dtype=torch.int32)
-    rocm_aiter_ops.indexer_top_k_decode(logits, 1, lengths, chosen, 2048)
-    observing.record("top_k", logits=logits, lengths=lengths, chosen=chosen)
+    return generate(llm, (2500, 70), steps=2)
 
 
 with observing.simulating("vllm") as session, torch.inference_mode():
@@ -170,5 +192,5 @@ with observing.simulating("vllm") as session, torch.inference_mode():
         "compiled": (compiled, layer(x)[0]),
         "refused": observing.outcome(lambda: layer(x.float())),
     }
-    run_indexer(observing.indexer_case())
+    results["tokens"] += run_sparse_model()
 observing.save(**results)

@@ -1,6 +1,5 @@
 """The engines' own layers, through the installed plugin, against float64 on the checkpoint."""
 
-import json
 import re
 
 import pytest
@@ -11,7 +10,7 @@ from codegen.families.gemm.reference import mxfp4_gemm_reference
 from codegen.families.moe.reference import moe_reference
 from codegen.families.quant.reference import mxfp4_quantize_reference
 from codegen.specs.loader import load_specs
-from tests.engines.checkpoints import EXPERTS, SPARSE, VOCABULARY, deepseek_weights, gpt_oss_weights
+from tests.engines.checkpoints import EXPERTS, VOCABULARY, deepseek_weights, gpt_oss_weights
 from tests.engines.judging import LAYER, calls, check
 
 STARTS = {
@@ -101,9 +100,7 @@ def test_the_engines_log_has_one_summary(result):
 
 
 def test_the_specs_command_foresees_what_the_plugin_wrote(engine, result, folder, tmp_path):
-    (folder / "sparse").mkdir(exist_ok=True)
-    (folder / "sparse/config.json").write_text(json.dumps(SPARSE))
-    for model, kv_dtype in [*STARTS[engine], ("sparse", "bf16")]:
+    for model, kv_dtype in [*STARTS[engine], ("glm", "fp8")]:
         options = ["--engine", engine, "--tp", "1", "--kv-dtype", kv_dtype]
         assert main(["specs", str(folder / model), *options, "--specs", str(tmp_path)]) == 0
     folders = (folder / f"{engine}_specs", tmp_path)
@@ -117,6 +114,6 @@ def test_the_specs_command_foresees_what_the_plugin_wrote(engine, result, folder
 
 @pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 def test_vllm_generates_tokens_and_may_fork(result):
-    assert [len(tokens) for tokens in result["tokens"]] == [3, 3]
+    assert [len(tokens) for tokens in result["tokens"]] == [3, 3, 2, 2]
     assert all(0 <= token < VOCABULARY for tokens in result["tokens"] for token in tokens)
     assert not result["imports_aiter"]
