@@ -145,6 +145,32 @@ class SortingGateUpArguments(NamedTuple):
     counters: torch.Tensor | None
 
 
+class StreamKSortingGateUpArguments(NamedTuple):
+    ids: torch.Tensor | None
+    mask: torch.Tensor | None
+    tokens: int
+    experts: int
+    w1: torch.Tensor | None
+    w1_scales: torch.Tensor | None
+    x: torch.Tensor | None
+    x_row_bytes: int
+    down_rows: int
+    weights: torch.Tensor | None
+    bias: torch.Tensor | None
+    h: torch.Tensor | None
+    h_scales: torch.Tensor | None
+    down_lists: torch.Tensor | None
+    routes: torch.Tensor | None
+    wide_ids: int
+    local_tokens: torch.Tensor | None
+    limit: float
+    counters: torch.Tensor | None
+    partials: torch.Tensor | None
+    given_scales: torch.Tensor | None
+    x_codes: torch.Tensor | None
+    x_scales: torch.Tensor | None
+
+
 class DownArguments(NamedTuple):
     lists: torch.Tensor | None
     list_stride: int

@@ -33,9 +33,11 @@ class Call:
         limit: float,
     ) -> None:
         self.backend, self.kernel, self.plan, spec = backend, kernel, kernel.plan, kernel.spec
+        self.early = False  # The first launch cannot know what ran before it.
         self.tokens = tokens = len(x)
         self.tier_name, self.tier = self.plan.tier(tokens)
-        self.windows = 1 if self.tier.grouped else ceil_div(tokens, self.plan.window_tokens)
+        self.down_name, self.down_tier = self.plan.down_tier(tokens)
+        self.windows = 1 if self.down_tier.grouped else ceil_div(tokens, self.plan.window_tokens)
         self.window_tokens = ceil_div(tokens, self.windows)
         self.x, self.given_scales, self.limit = x, x_scale, limit
         self.x_row_bytes = x.element_size() * (x.stride(0) if tokens > 1 else x.shape[1])
@@ -55,7 +57,7 @@ class Call:
             (self.choices * (1 + maps), interface.ROUTE_WORDS), torch.int32
         )
         window_choices = self.window_tokens * spec["top_k"]
-        self.down_lists = self._lists(self.windows, window_choices, self.tier.down_rows)
+        self.down_lists = self._lists(self.windows, window_choices, self.down_tier.down_rows)
         self.sorting: dict[str, Any] = dict(  # What the first launch takes, whichever it is.
             ids=ids,
             weights=weights,
@@ -66,7 +68,7 @@ class Call:
             x_row_bytes=self.x_row_bytes,
             tokens=tokens,
             experts=experts,
-            down_rows=self.tier.down_rows,
+            down_rows=self.down_tier.down_rows,
             down_lists=self.down_lists,
             routes=self.routes,
         )
@@ -133,22 +135,22 @@ class Call:
         self, w1: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None
     ) -> None:
         """Does the work of `prepare` and `gate_up` in one launch."""
-        arguments = interface.SortingGateUpArguments(
-            **self.sorting,
-            w1=w1,
-            w1_scales=scales,
-            bias=bias,
-            h=self.h,
-            h_scales=self.h_scales,
-            limit=self.limit,
-            counters=self._h_counters(),
+        common: dict[str, Any] = self.sorting | dict(
+            w1=w1, w1_scales=scales, bias=bias, h=self.h, h_scales=self.h_scales, limit=self.limit
         )
-        self._run_gate_up(arguments)
+        if not (count := self.tier.partials):
+            return self._run_gate_up(
+                interface.SortingGateUpArguments(**common, counters=self._h_counters())
+            )
+        x_codes, x_scales = self._activations(self.tokens, self.hidden)
+        common |= dict(given_scales=self.given_scales, x_codes=x_codes, x_scales=x_scales)
+        common |= self._workspace(count, self.tier.gate_up_rows, more_counters=1)
+        self._run_gate_up(interface.StreamKSortingGateUpArguments(**common))
 
     def down(
         self, w2: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
-        if self.tier.grouped:
+        if self.down_tier.grouped:
             return self._grouped_down(w2, scales, bias, out)
         common: dict[str, Any] = dict(
             lists=self.down_lists,
@@ -163,7 +165,7 @@ class Call:
             h_scales=self.h_scales,
             out=out,
         )
-        tier, windows, xcds = self.tier, self.windows, self.plan.xcds
+        tier, windows, xcds = self.down_tier, self.windows, self.plan.xcds
         if not xcds:
             grid = (tier.down_workgroups, windows, 1)
             return self._run_down(grid, interface.DownArguments(**common))
@@ -186,20 +188,20 @@ class Call:
         own: dict[str, Any] = dict(
             **common, h=self.h, h_scales=self.h_scales, w2=w2, w2_scales=scales, bias=bias
         )
-        grid = (self.tier.down_workgroups, 1, 1)
-        if count := self.tier.partials:
-            own |= self._workspace(count, self.tier.down_rows)
+        grid = (self.down_tier.down_workgroups, 1, 1)
+        if count := self.down_tier.partials:
+            own |= self._workspace(count, self.down_tier.down_rows)
             self._run_down(grid, interface.StreamKDownArguments(**own))
         else:
             self._run_down(grid, interface.GroupedDownArguments(**own))
         sums = interface.CombineArguments(**common, routes=self.routes, out=out)
         grid = (self.tokens * ceil_div(out.shape[1], interface.COMBINE_COLUMNS), 1, 1)
-        self._run(f"combine_{self.tier_name}", grid, interface.COMBINE_COLUMNS // 4, 0, sums)
+        self._run(f"combine_{self.down_name}", grid, interface.COMBINE_COLUMNS // 4, 0, sums)
 
-    def _workspace(self, partials: int, rows: int) -> dict[str, Any]:
+    def _workspace(self, partials: int, rows: int, more_counters: int = 0) -> dict[str, Any]:
         """For Stream-K."""
         values = self.backend.scratch((partials, rows, 2 * interface.PANEL_COLUMNS), torch.float32)
-        return dict(partials=values, counters=self.backend.counters(partials))
+        return dict(partials=values, counters=self.backend.counters(partials + more_counters))
 
     def _down_splits(self) -> int:
         """The best for even routing."""
@@ -207,14 +209,14 @@ class Call:
         if spec["batch_invariant"]:
             return 1
         choices = tokens * spec["top_k"] * spec["experts"] // self.experts  # That a mask leaves.
-        m_tiles = max(min(choices, spec["experts"]), choices // self.tier.down_rows)
+        m_tiles = max(min(choices, spec["experts"]), choices // self.down_tier.down_rows)
         k_tile = interface.STEP_ELEMS * (2 if spec["w_dtype"] == "mxfp4" else 1)
         k_tiles = ceil_div(self.intermediate, k_tile)
         units = self.plan.gate_up_workgroups
-        return down_grid.splits_of(self.tier, units, self.windows, tokens, m_tiles, k_tiles)
+        return down_grid.splits_of(self.down_tier, units, self.windows, tokens, m_tiles, k_tiles)
 
     def _run_down(self, grid: tuple[int, int, int], arguments: tuple[Argument, ...]) -> None:
-        entry, tier = f"down_{self.tier_name}", self.tier
+        entry, tier = f"down_{self.down_name}", self.down_tier
         self._run(entry, grid, tier.down_threads, tier.down_lds, arguments)
 
     def _run_gate_up(self, arguments: tuple[Argument, ...]) -> None:
@@ -230,8 +232,8 @@ class Call:
         arguments: tuple[Argument, ...],
     ) -> None:
         source, symbol = self.kernel.source, f"{self.kernel.name}_{entry}"
-        early = not entry.startswith("prepare")  # The first cannot know what ran before it.
-        self.backend.run(Launch(source, symbol, grid, threads, lds_bytes, arguments, early))
+        self.backend.run(Launch(source, symbol, grid, threads, lds_bytes, arguments, self.early))
+        self.early = True
 
     def _h_counters(self) -> torch.Tensor | None:
         """One for each group of h in each M tile. A sorting gate_up may halve the M tiles."""

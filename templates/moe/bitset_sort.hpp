@@ -10,7 +10,14 @@
 
 namespace ws::moe {
 
-template <Problem kProblem, u32 kTokens, u32 kThreads>
+struct WholeWorkgroup {
+  static WS_DEVICE u32 thread() { return thread_index(); }
+  static WS_DEVICE u32 wave() { return wave_index(); }
+  static WS_DEVICE void sync() { sync_workgroup(); }
+};
+
+// It is the work of kThreads `Sorters`.
+template <Problem kProblem, u32 kTokens, u32 kThreads, class Sorters = WholeWorkgroup>
 class BitsetSort {
   static constexpr u32 kWords = ceil_div(kTokens, 32);
   static constexpr u32 kLaneExperts = ceil_div(kProblem.experts, kWaveLanes);
@@ -67,36 +74,40 @@ class BitsetSort {
     u32 starts_[kLaneExperts + 1];  // Rows in the low half, M tiles in the high.
   };
 
-  // All threads construct it together. `meanwhile` runs while the ids are on their way.
+  // The sorters construct it together. `meanwhile` runs while the ids are on their way.
   template <class Meanwhile>
   WS_DEVICE BitsetSort(const Choices& choices, Meanwhile meanwhile) : choices_(choices) {
     constexpr u32 kPasses = ceil_div(kTokens * kProblem.top_k, kThreads);
     const Buffer all(choices.ids, choices.count() * sizeof(int));
     u32 ids[kPasses];
 #pragma unroll
-    for (u32 i = 0; i < kPasses; ++i) ids[i] = all.load<u32>((i * kThreads + thread_index()) * 4);
+    for (u32 i = 0; i < kPasses; ++i)
+      ids[i] = all.load<u32>((i * kThreads + Sorters::thread()) * 4);
     keep_order();
     meanwhile();
     load_argument(choices.local_tokens);
     constexpr u32 kChunks = sizeof(shared().sets) / sizeof(u32x4);
 #pragma unroll
     for (u32 first = 0; first < kChunks; first += kThreads) {
-      const u32 chunk = first + thread_index();
+      const u32 chunk = first + Sorters::thread();
       if (chunk < kChunks) store(*shared().sets + 4 * chunk, u32x4{});
     }
-    if (WS_UNLIKELY(choices.mask != nullptr) && wave_index() == 0) rank_ids();
-    choices.amend<kPasses>(ids, thread_index(), kThreads);
-    sync_workgroup();
+    if (WS_UNLIKELY(choices.mask != nullptr) && Sorters::wave() == 0) rank_ids();
+    choices.amend<kPasses>(ids, Sorters::thread(), kThreads);
+    Sorters::sync();
 #pragma unroll
     for (u32 i = 0; i < kPasses; ++i) {
-      const u32 choice = i * kThreads + thread_index(), token = choice / kProblem.top_k;
+      const u32 choice = i * kThreads + Sorters::thread(), token = choice / kProblem.top_k;
       const u32 expert = expert_of(ids[i]);
       if (choice < choices.count() && expert < kProblem.experts) {
         set_in_shared(set_of(expert)[token / 32], 1u << token % 32);
       }
     }
-    sync_workgroup();
+    Sorters::sync();
   }
+
+  // For other threads, which must wait for the sorters before they use it.
+  WS_DEVICE explicit BitsetSort(const Choices& choices) : choices_(choices) {}
 
   static WS_DEVICE Set& set_of(u32 expert) {
     return set_at(expert / kLaneExperts, expert % kLaneExperts);

@@ -38,11 +38,11 @@ WS_DEVICE void write_list(Sorter& sorter, Span span, u32 most_rows, TileList* li
 }
 
 // Each thread of workgroup `job` takes kOctets octets, and loads them all before it uses any.
-template <Problem kProblem, int kOctets>
+template <Problem kProblem, int kOctets, u32 kThreads = kSortThreads, u32 kMostTokens = ~0u>
 WS_DEVICE void quantize_x(const u8* x, u32 row_bytes, const u8* given_scales,
                           const Inputs<kProblem>& inputs, u32 tokens, u32 job) {
   constexpr u32 kRowOctets = kProblem.live_hidden() / 8;
-  const auto octet = [&](int i) { return (job * kOctets + i) * kSortThreads + thread_index(); };
+  const auto octet = [&](int i) { return (job * kOctets + i) * kThreads + thread_index(); };
   const auto fetch = [&](u32 row, u32 column) {
     if constexpr (kProblem.takes_codes()) {
       return given_operand<kProblem>(x, row_bytes, given_scales, row, column);
@@ -50,7 +50,7 @@ WS_DEVICE void quantize_x(const u8* x, u32 row_bytes, const u8* given_scales,
       return load<u32x4>(x + (row * row_bytes + 2 * column));
     }
   };
-  if constexpr (requires { inputs.store_many(tokens, job, fetch); }) {
+  if constexpr (kMostTokens > kManyTokens && requires { inputs.store_many(tokens, job, fetch); }) {
     if (WS_UNLIKELY(tokens > kManyTokens)) return inputs.store_many(tokens, job, fetch);
   }
   decltype(fetch(0, 0)) loaded[kOctets];

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks.hopper.holder import Holder
 from codegen.families.moe.inputs import layer, route, route_runs
 from codegen.families.moe.plan import plan
 from codegen.families.moe.reference import moe_reference
@@ -54,7 +55,7 @@ def assert_accurate(out, inputs):
 
 @every_spec
 def test_every_tier_is_accurate_and_repeats_its_bits(call, spec):
-    for tokens in (1, 7, 45, 131, 400, 1100):
+    for tokens in (1, 7, 32, 45, 131, 400, 1100):
         inputs = routed(spec, tokens, seed=tokens)
         out = call(inputs)
         assert_accurate(out, inputs)
@@ -99,3 +100,19 @@ def test_an_invariant_token_has_the_same_bits_in_every_tier(call, spec):
     for tokens in (1, 45, 131):
         fewer = {key: inputs[key][-tokens:].clone() for key in ("x", "topk_ids", "topk_weights")}
         assert torch.equal(call(inputs | fewer), whole[-tokens:]), tokens
+
+
+@pytest.mark.parametrize("spec", SPECS[:1], ids=name)
+@pytest.mark.parametrize("free", [3, 60])
+def test_gate_up_does_not_need_all_its_workgroups_resident(gpu, generate_package, spec, free):
+    """48 of them prepare x. With fewer SMs free, the first must do without the others."""
+    if gpu.target != "sm_90":
+        pytest.skip("the kernel that holds SMs is CUDA")
+    function = layer(generate_package(f'targets = ["sm_90"]\n{spec_text(spec)}'), spec)
+    inputs = on_device(routed(spec, 32), gpu.device)
+    negated = inputs | {"x": -inputs["x"]}  # So that the last call's scratch is of no use.
+    expected = [function(**inputs), function(**negated)]
+    holder = Holder(gpu.device, TARGETS["sm_90"].compute_units - free)
+    with holder:
+        outputs = [function(**inputs), function(**negated)]
+    assert not holder.timed_out and all(map(torch.equal, outputs, expected))

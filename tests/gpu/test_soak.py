@@ -53,7 +53,7 @@ def calls(gpu, generate_package):
         *(bound("gemm", "mxfp4_gemm", GEMM, make_case(GEMM, m).arguments) for m in (1, 16, 200)),
         *(
             bound("moe", "mxfp4_moe", MOE, moe.make_inputs(MOE, *moe.route(MOE, n)))
-            for n in (3, 300)
+            for n in (3, 32, 300)
         ),
     ]
 

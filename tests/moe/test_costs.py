@@ -1,11 +1,15 @@
 """What mxfp4_moe reads, launches and allocates."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 
+import generated
 from codegen.families.moe.benchmark import compulsory_bytes
 from codegen.simulator import simulate
+from codegen.targets import SM_90
+from generated._runtime.recording import Rehearsal
 from generated.moe.interface import GateUpArguments, SplitDownArguments
 from tests.moe.support import assert_accurate, routed, run, spec_text, variant, with_ids
 
@@ -25,6 +29,24 @@ def test_traffic_is_near_the_compulsory_bytes(layers, tokens, count):
     assert len(launches) == count
     traffic = sum(launch.bytes_past_l2 for launch in launches)
     assert traffic <= 1.15 * compulsory_bytes(LAYER, inputs["topk_ids"])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "entries"),
+    [
+        (32, ["gate_up_small", "down_small"]),
+        (33, ["prepare_plain", "gate_up_medium", "down_medium"]),
+        (513, ["prepare", "gate_up_large", "down_huge", "combine_huge"]),
+    ],
+)
+def test_deepseeks_launches_on_sm_90(tokens, entries):
+    spec, rehearsal = variant(experts=257, top_k=9, hidden=7168), Rehearsal()
+    card = SimpleNamespace(target=SM_90.name, compute_units=SM_90.compute_units)
+    with generated._runtime.use_backend(card):
+        rehearsal.of(lambda: generated.mxfp4_moe(**with_ids(spec, [[-1] * 9] * tokens)))
+    first, *others = launches = rehearsal.launches
+    assert [launch.symbol.removeprefix(f"{spec.name}_") for launch in launches] == entries
+    assert not first.starts_early and all(launch.starts_early for launch in others)
 
 
 def test_the_shared_expert_is_no_straggler(layers):

@@ -90,6 +90,7 @@ def test_on_sm_90_the_large_tier_serves_while_its_m_tiles_hold_a_run():
     spec = variant(experts=257, top_k=9, hidden=7168)
     row = plan(spec, MoeHints(), SM_90).row
     assert [row.tier(tokens)[0] for tokens in (513, 1024, 1025)] == ["large", "large", "huge"]
+    assert [row.down_tier(tokens)[0] for tokens in (512, 513)] == ["large", "huge"]
     assert plan(spec, MoeHints(huge_down_depth=3), SM_90).row.tier(513)[0] == "huge"
 
 
@@ -101,6 +102,12 @@ def test_on_sm_90_the_large_tiers_hints_hold_at_any_size_and_keep_their_window()
     assert {(down.waves, down.depth, down.window_tokens) for down in downs} == {(16, 4, 256)}
     down = plan(spec, MoeHints(huge_down_depth=3), SM_90).tiers[-1].down
     assert down.grouped and down.depth == 3
+
+
+def test_on_sm_90_hints_that_leave_no_lds_for_the_sort_keep_prepare():
+    hints = MoeHints(small_gate_up_rows=16, small_gate_up_waves=16, small_gate_up_depth=6)
+    assert plan(LAYER, MoeHints(), SM_90).row.small.sorts
+    assert not plan(LAYER, hints, SM_90).row.small.sorts
 
 
 def test_on_sm_90_huge_hints_that_do_not_fit_are_ignored_as_in_version_0_1():

@@ -28,6 +28,12 @@ class Tier:
     down: Tiling
 
     @property
+    def entries(self) -> str:
+        """The name of the header with its entry points."""
+        sorts = self.gate_up.sorted_tokens > 0 and self.name not in self.gate_up.sorting_tiers
+        return self.name + "_sorting" * sorts + "_grouped" * self.down.grouped
+
+    @property
     def row(self) -> table.Tier:
         gate_up, down = self.gate_up, self.down
         lds = [t.footprint.lds_bytes * t.target.dynamic_lds for t in (gate_up, down)]

@@ -10,13 +10,14 @@ from ...family import Objection
 from ...planning import Footprint
 from ...targets import SM_90_CLUSTERS, Target
 from .spec import FP8, MoeSpec
-from .tiling import PANEL_COLUMNS, SHARED, Tiling, usual_run
+from .tiling import MOST_BITSET_EXPERTS, PANEL_COLUMNS, SHARED, TIERS, Tiling, usual_run
 
 _STEP = SHARED["step_elems"]
 _TILE_ALIGNMENT = 1024  # Of swizzled rows in LDS, and so of stages.
 _MBARRIER_BYTES = 8
 _MOST_DEPTH = 8
 _MOST_ROWS = 160
+_SORTED_TOKENS = TIERS["small"][-1]
 _WINDOW_TOKENS, _LARGE_WINDOW_TOKENS = 256, 512
 # Beside the accumulators: 32 for two wgmma groups of widened weights, 20 for a K tile's codes and
 # scales, and an allowance for addresses under which nvcc 13 does not spill the shipped kernels.
@@ -52,6 +53,7 @@ class Sm90Tiling(Tiling):
     pairs: int  # Of panels, for each warpgroup.
     steps: int  # K steps in a K tile.
     tokens: int  # The most in a window, or 0 if the projection is grouped.
+    sorts: bool = False  # Whether gate_up does the work of `prepare`.
 
     tile_rows = 8
     splits_k = True
@@ -66,13 +68,19 @@ class Sm90Tiling(Tiling):
         cls, spec: MoeSpec, target: Target, projection: str, tokens: int, given: Mapping[str, Any]
     ) -> Iterator["Sm90Tiling"]:
         all_steps = (1,) if spec.w_dtype == FP8 else (2, 1)
+        is_few = tokens <= _SORTED_TOKENS and spec.experts <= MOST_BITSET_EXPERTS
+        sorts = is_few and projection == "gate_up"
         for form in _forms(spec, projection, tokens, given):
             teams, warpgroups, pairs = form.formation
             waves, depths = teams * warpgroups * target.group_waves, range(_MOST_DEPTH, 1, -1)
             for steps, depth in itertools.product(all_steps, depths):
                 sizes = (form.rows, waves, depth, teams, pairs, steps, form.window)
                 if depth >= form.least_depth:
-                    yield replace(cls(spec, target, projection, *sizes), **given)
+                    tiling = replace(cls(spec, target, projection, *sizes), **given)
+                    if sorts:
+                        yield replace(tiling, sorts=True)
+                    if not sorts or given:  # Hints may leave no LDS for the sort.
+                        yield tiling
 
     @property
     def members(self) -> Mapping[str, int]:
@@ -87,6 +95,10 @@ class Sm90Tiling(Tiling):
     @property
     def grouped(self) -> bool:
         return self.tokens == 0
+
+    @property
+    def sorted_tokens(self) -> int:
+        return _SORTED_TOKENS * self.sorts
 
     @property
     def threads(self) -> int:
@@ -139,6 +151,10 @@ class Sm90Tiling(Tiling):
         else:  # The window's accumulators, and each team's routes and `added` mbarrier.
             routes = self.depth * self.rows * 4 * SHARED["route_words"]
             own = self.tokens * self._team_columns * 4 + self.teams * (routes + _MBARRIER_BYTES)
+        if self.sorts:  # The bitsets, each lane's bounds of runs, three mbarriers and a flag.
+            bounds = round_up(self.spec.experts, self.target.wave_lanes) + self.target.wave_lanes
+            sort = self.bitset_lds_bytes(_SORTED_TOKENS) + 4 * bounds + 4 * _MBARRIER_BYTES
+            own += round_up(sort, _TILE_ALIGNMENT)
         # FP8 has one more set of accumulators, for a K step's unscaled products.
         accumulators = self.rows // 2 * (self.pairs + (self.spec.w_dtype == FP8))
         return Footprint(round_up(rings + own, _TILE_ALIGNMENT), accumulators + _WORKING_REGISTERS)

@@ -43,3 +43,10 @@ class Plan(NamedTuple):
         starts = {name: counts.start for name, counts in self.tiers().items()}
         reached = (name for name, n in (starts | {"huge": self.huge_from}).items() if n <= tokens)
         return [(name, tier) for name in reached if (tier := getattr(self, name))][-1]
+
+    def down_tier(self, tokens: int) -> tuple[str, Tier]:
+        """The same for down. `large` may serve past its range, but not with a second window."""
+        name, tier = self.tier(tokens)
+        if self.huge and not tier.grouped and tokens >= self.tiers()["huge"].start:
+            return "huge", self.huge
+        return name, tier

@@ -41,7 +41,7 @@ class Tiling(ABC):
     # their own, and those for down keep the window, and so the LDS, that they were made for.
     sharing_tiers: ClassVar[tuple[str, ...]] = ()
     hinted_window: ClassVar[int]
-    sorting_tiers: ClassVar[tuple[str, ...]] = ()  # Those in which gate_up may sort for itself.
+    sorting_tiers: ClassVar[tuple[str, ...]] = ()  # Those where a macro says if gate_up sorts.
 
     @classmethod
     @abstractmethod

@@ -111,13 +111,15 @@ struct Down {
 
   WS_DEVICE void run() const {
     const Role<kTiling> role;
-    // No wait is needed: gate_up lets this launch start only after `prepare` has finished.
+    // No wait is needed: gate_up lets this launch start only once the lists are written.
     const auto [listed, bad_mask] = load<TileList>(list());
     constexpr u32 kLive = kProblem.live_hidden();
     const u32 own = (listed + kSplits - 1 - workgroup_x() % kSplits) / kSplits;
     const u32 m_tiles = kProblem.hidden_pad > 0 && first_column() >= kLive ? 0 : own;
     Shared& shared = held_shared_memory<Shared>();
     if (thread_index() < kTiling.teams) shared.added[thread_index()].open(kTiling.team_consumers());
+    TeamRing::open(shared.mbarriers, thread_index());
+    sync_workgroup();
     TeamRing ring(shared.stages, shared.mbarriers, role.team);
     if (role.produces) {
       produce(role, ring, m_tiles);
@@ -147,7 +149,7 @@ struct Down {
  private:
   static constexpr u32 kEveryTeam = 1;  // A named barrier.
   static constexpr u32 kColumns = kTiling.warpgroups() * kWarpgroupColumns;
-  // More from every multiprocessor would leave L2 before it is read.
+  // If every SM prefetched more than this, L2 would evict the weights before they are read.
   static constexpr bool kPrefetchesAhead =
       kTiling.teams * kColumns * Stage::kLiveChunks * sizeof(u32x4) <= 128 << 10;
 

@@ -13,11 +13,11 @@
 namespace ws::moe {
 
 template <Problem kProblem, Tiling kTiling, u32 kWorkgroups>
-struct GroupedDown {
+struct GroupedDown : Listed<kTiling> {
   static constexpr Operands kOperands = down_operands(kProblem);
   static constexpr u32 kPairs = ceil_div(kProblem.live_hidden(), 2 * kPanelColumns);
   using Panels = moe::Panels<2 * kPanelColumns, kPanelColumns>;
-  // A short K takes less time than a merge.
+  // A short K is never split: merging its partials would take longer than multiplying.
   static constexpr bool kWhole = kProblem.batch_invariant || kOperands.live_elems < 8 * kStepElems;
   static constexpr u32 kCrewWarpgroups = 1;
   using Exchange = u32x2;  // Unused.
@@ -25,7 +25,6 @@ struct GroupedDown {
   using Gemm = Grouped<GroupedDown, kTiling, kWorkgroups>;
   static constexpr u32 lds_bytes() { return sizeof(typename Gemm::Shared); }
 
-  const TileList* list;
   Weights weights;
   Intermediates<kProblem> h;
   float* products;  // [row][pair][column of a panel][panel], as lanes hold them.

@@ -11,7 +11,7 @@ constexpr Problem kProblem{.experts = 128, .top_k = 8, .hidden = 4096, .intermed
     .maps_choices = true};
 constexpr u32 kGateUpWorkgroups = 132, kWindowTokens = 0, kDownSplits = 2;
 constexpr Tiling
-    kSmallGateUp{.rows = 8, .waves = 16, .teams = 4, .steps = 2, .depth = 4, .lds_bytes = 216064},
+    kSmallGateUp{.rows = 8, .waves = 16, .teams = 4, .steps = 2, .depth = 4, .lds_bytes = 222208},
     kSmallDown{.rows = 8, .waves = 16, .teams = 4, .steps = 2, .depth = 4, .lds_bytes = 214016},
     kMediumGateUp{.rows = 16, .waves = 16, .teams = 4, .steps = 2, .depth = 3, .lds_bytes = 215040},
     kMediumDown{.rows = 16, .waves = 16, .teams = 4, .steps = 2, .depth = 3, .lds_bytes = 209920},
@@ -21,7 +21,7 @@ constexpr Tiling
     kHugeDown{.rows = 144, .waves = 8, .pairs = 2, .steps = 1, .depth = 4, .lds_bytes = 222208};
 }  // namespace ws::moe::WS_NAME
 #include "entries/prepare.hpp"
-#include "entries/small_grouped.hpp"
+#include "entries/small_sorting_grouped.hpp"
 #include "entries/medium_grouped.hpp"
 #include "entries/large_grouped.hpp"
 #include "entries/huge_grouped.hpp"

@@ -12,7 +12,7 @@ constexpr Problem kProblem{.experts = 257, .top_k = 9, .hidden = 7168, .intermed
     .maps_choices = true};
 constexpr u32 kGateUpWorkgroups = 132, kWindowTokens = 512, kDownSplits = 1;
 constexpr Tiling
-    kSmallGateUp{.rows = 8, .waves = 8, .pairs = 2, .steps = 1, .depth = 6, .lds_bytes = 224256},
+    kSmallGateUp{.rows = 8, .waves = 8, .pairs = 2, .steps = 1, .depth = 6, .lds_bytes = 231424},
     kSmallDown{.rows = 8, .waves = 16, .teams = 4, .steps = 1, .depth = 5, .lds_bytes = 215040},
     kMediumGateUp{.rows = 16, .waves = 8, .pairs = 2, .steps = 1, .depth = 5, .lds_bytes = 199680},
     kMediumDown{.rows = 8, .waves = 16, .teams = 4, .steps = 1, .depth = 4, .lds_bytes = 198656},
@@ -22,7 +22,7 @@ constexpr Tiling
     kHugeDown{.rows = 104, .waves = 8, .pairs = 2, .steps = 1, .depth = 4, .lds_bytes = 193536};
 }  // namespace ws::moe::WS_NAME
 #include "entries/prepare.hpp"
-#include "entries/small.hpp"
+#include "entries/small_sorting.hpp"
 #include "entries/medium.hpp"
 #include "entries/large.hpp"
 #include "entries/huge_grouped.hpp"

@@ -11,7 +11,7 @@ constexpr Problem kProblem{.experts = 33, .top_k = 9, .hidden = 7168, .intermedi
     .maps_choices = true};
 constexpr u32 kGateUpWorkgroups = 132, kWindowTokens = 0, kDownSplits = 1;
 constexpr Tiling
-    kSmallGateUp{.rows = 16, .waves = 16, .teams = 4, .steps = 2, .depth = 3, .lds_bytes = 215040},
+    kSmallGateUp{.rows = 16, .waves = 16, .teams = 4, .steps = 2, .depth = 3, .lds_bytes = 220160},
     kSmallDown{.rows = 16, .waves = 16, .teams = 4, .steps = 2, .depth = 3, .lds_bytes = 209920},
     kMediumGateUp{.rows = 48, .waves = 16, .steps = 2, .depth = 3, .lds_bytes = 193536},
     kMediumDown{.rows = 48, .waves = 16, .steps = 2, .depth = 3, .lds_bytes = 185344},
@@ -19,6 +19,6 @@ constexpr Tiling
     kLargeDown{.rows = 144, .waves = 8, .pairs = 2, .steps = 1, .depth = 4, .lds_bytes = 226304};
 }  // namespace ws::moe::WS_NAME
 #include "entries/prepare.hpp"
-#include "entries/small_grouped.hpp"
+#include "entries/small_sorting_grouped.hpp"
 #include "entries/medium_grouped.hpp"
 #include "entries/large_grouped.hpp"

@@ -84,16 +84,16 @@ class TeamRing {
   using Stages = Stage[kTiling.teams][kTiling.depth];
   using Mbarriers = Ring<kTiling.depth>[kTiling.teams];
 
-  // The whole workgroup constructs it together.
-  WS_DEVICE TeamRing(Stages& stages, Mbarriers& rings, u32 team)
-      : stages_(stages[team]), ring_(rings[team]) {
-    if (thread_index() < kTiling.teams * kTiling.depth) {
-      const u32 owner = thread_index() / kTiling.depth, stage = thread_index() % kTiling.depth;
-      rings[owner].full[stage].open(kTiling.team_producers());
-      rings[owner].empty[stage].open(kTiling.team_consumers());
-    }
-    sync_workgroup();
+  // A thread for each stage calls this; others may too. A barrier must follow before any use.
+  static WS_DEVICE void open(Mbarriers& rings, u32 thread) {
+    if (thread >= kTiling.teams * kTiling.depth) return;
+    const u32 team = thread / kTiling.depth, stage = thread % kTiling.depth;
+    rings[team].full[stage].open(kTiling.team_producers());
+    rings[team].empty[stage].open(kTiling.team_consumers());
   }
+
+  WS_DEVICE TeamRing(Stages& stages, Mbarriers& rings, u32 team)
+      : stages_(stages[team]), ring_(rings[team]) {}
 
   // For producers. `copy(stage, index)` starts the lane's copies to the next stage.
   template <class Copy>

@@ -15,6 +15,9 @@ namespace ws::moe {
 // A K step has a block for each of the four lanes that share a row of weights.
 constexpr u32 kStepBlocks = kStepElems / quant::kBlockElems;
 
+// Named barriers. A crew has the one after its index, and ping-pong (mxfp4.hpp) the last two.
+constexpr u32 kProducersBarrier = 12, kConsumersBarrier = 13;
+
 struct Tiling {
   u32 rows;   // The most in an M tile.
   u32 waves;  // The consumers of all teams.
@@ -47,13 +50,14 @@ struct KTiles {
 // A thread's place in its workgroup.
 template <Tiling kTiling>
 struct Role {
+  u32 wave;  // In the workgroup.
   bool produces;
   u32 team;
   u32 warpgroup;  // In the team.
   u32 thread;     // Among the team's producers, or in the warpgroup.
 
   WS_DEVICE Role() {
-    const u32 wave = read_lane(wave_index(), 0);  // Tells the compiler that the lanes agree.
+    wave = read_lane(wave_index(), 0);  // Tells the compiler that the lanes agree.
     const u32 first = wave * kWaveLanes;
     produces = first >= kTiling.consumer_threads();
     team = produces ? (first - kTiling.consumer_threads()) / kTiling.team_producers()

@@ -7,8 +7,9 @@
 
 namespace ws::moe {
 
-template <Problem kProblem, Tiling kTiling, u32 kWorkgroups>
-struct GateUp {
+// All but where its M tiles and their rows come from.
+template <Problem kProblem, Tiling kTiling>
+struct GateUpProjection {
   static constexpr Operands kOperands = gate_up_operands(kProblem);
   static constexpr u32 kColumns = kProblem.intermediate;
   static constexpr u32 kRealColumns = kColumns - kProblem.intermediate_pad;
@@ -27,18 +28,10 @@ struct GateUp {
   static constexpr u32 kRowsAtOnce = smaller(kTiling.rows, kPanelColumns / kTiling.pairs);
   using Exchange = u16[kRowsAtOnce][kCrewPairs * kPanelColumns + 8];
 
-  using Gemm = Grouped<GateUp, kTiling, kWorkgroups>;
-  static constexpr u32 lds_bytes() { return sizeof(typename Gemm::Shared); }
-
-  const TileList* list;  // Not invariant: this launch may overlap the one that writes it.
   Weights weights;
-  Routes routes;
-  Inputs<kProblem> x;
   Intermediates<kProblem> h;
   f32x4* workspace;
   u32* counters;
-
-  WS_DEVICE void run() const { Gemm::run(*this); }
 
   static WS_DEVICE u32 first_row(u32 expert, u32 pair) {
     return expert * 2 * kColumns + pair * kPairStride;
@@ -48,14 +41,14 @@ struct GateUp {
     return fetch_bias<kProblem, kColumns>(weights, expert * 2 * kColumns + pair * kPanelColumns);
   }
 
-  template <class Producer>
-  WS_DEVICE void load(Producer& producer, const MTile& m_tile, Panels panels,
-                      KTiles k_tiles) const {
+  // `token_of(row)` is its token plus one, or zero if it has none.
+  template <class Producer, class TokenOf>
+  WS_DEVICE void load_tokens(Producer& producer, const Inputs<kProblem>& x, const MTile& m_tile,
+                             Panels panels, KTiles k_tiles, TokenOf token_of) const {
     u32 offsets[Producer::kPasses];
 #pragma unroll
     for (u32 pass = 0; pass < Producer::kPasses; ++pass) {
-      const u32 row = producer.row(pass);
-      const u32 token_plus_one = routes.fetch<u32>(m_tile.first_row + row, row < m_tile.rows);
+      const u32 token_plus_one = token_of(producer.row(pass));
       offsets[pass] = token_plus_one > 0 ? x.locate(token_plus_one - 1) : kOutOfBounds;
     }
 #pragma unroll
@@ -117,6 +110,26 @@ struct GateUp {
       exchange[row + 2 * lane_quarter()][own] = packed;
       exchange[row + 2 * lane_quarter() + 1][own] = packed >> 16;
     }
+  }
+};
+
+// After `prepare`.
+template <Problem kProblem, Tiling kTiling, u32 kWorkgroups>
+struct GateUp : GateUpProjection<kProblem, kTiling>, Listed<kTiling> {
+  using Gemm = Grouped<GateUp, kTiling, kWorkgroups>;
+  static constexpr u32 lds_bytes() { return sizeof(typename Gemm::Shared); }
+
+  Routes routes;
+  Inputs<kProblem> x;
+
+  WS_DEVICE void run() const { Gemm::run(*this); }
+
+  template <class Producer, class Panels>
+  WS_DEVICE void load(Producer& producer, const MTile& m_tile, Panels panels,
+                      KTiles k_tiles) const {
+    this->load_tokens(producer, x, m_tile, panels, k_tiles, [&](u32 row) {
+      return routes.fetch<u32>(m_tile.first_row + row, row < m_tile.rows);
+    });
   }
 };
 

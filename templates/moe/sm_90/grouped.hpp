@@ -1,5 +1,5 @@
-// A persistent grouped GEMM over a tile list. gate_up.hpp and grouped_down.hpp say what it reads
-// and writes, and producer.hpp and consumer.hpp have the two halves of the main loop.
+// A persistent grouped GEMM. gate_up.hpp and grouped_down.hpp say what it reads and writes, and
+// producer.hpp and consumer.hpp have the two halves of the main loop.
 //
 // An *item*, one team's work, is an M tile by all the team's pairs of panels. The last of an M tile
 // may lack some pairs. A *crew* is the warpgroups that finish their part of an item together.
@@ -23,18 +23,44 @@ struct Product {
   f32x4 acc[kTiling.pairs][kTiling.row_tiles()];  // As `Consumer::multiply` leaves them.
 };
 
+// The parts of a projection whose tile list and rows an earlier launch writes.
+template <Tiling kTiling>
+struct Listed {
+  struct Lds {};
+
+  const TileList* list;  // Not invariant: this launch may overlap the one that writes it.
+
+  template <class OpenRings>
+  WS_DEVICE Listed schedule(const Role<kTiling>&, OpenRings open_rings) const {
+    open_rings(thread_index());
+    sync_workgroup();
+    wait_for_previous_launch();
+    allow_next_launch();
+    return *this;
+  }
+
+  WS_DEVICE u32 m_tiles() const { return load<TileList>(list).m_tiles; }
+
+  WS_DEVICE MTile m_tile(u32 index) const {
+    return m_tile_of(load<ListEntry>(list->entries() + index), index, kTiling.rows);
+  }
+};
+
 // A Projection has these members:
-//   list, weights, workspace, counters
+//   weights, workspace, counters
 //   kOperands, kCrewWarpgroups, kWhole    the last forbids splitting K
 //   kPairs, Panels, first_row(expert, pair)   an expert's pairs, and where they lie
 //   bias(expert, pair)
+//   Lds                                       its own part of LDS
+//   schedule(role, open_rings)                all threads call it; it gives m_tiles(), m_tile(i)
 //   load(producer, m_tile, panels, k_tiles)   which calls `Producer::load` with the M tile's rows
 //   write(product, exchange)                  the epilogue, with a crew's Exchange in LDS
 template <class Projection, Tiling kTiling, u32 kWorkgroups>
 class Grouped {
   using Stage = moe::Stage<kTiling, Projection::kOperands>;
   using TeamRing = moe::TeamRing<kTiling, Stage>;
-  using Producer = moe::Producer<kTiling, Projection::kOperands, typename Projection::Panels>;
+  using Panels = typename Projection::Panels;
+  using Producer = moe::Producer<kTiling, Projection::kOperands, Panels>;
   using Consumer = moe::Consumer<kTiling, Projection::kOperands>;
   using StreamK = moe::StreamK<kTiling.teams * kWorkgroups, Stage::kKTiles, Projection::kWhole>;
 
@@ -44,7 +70,7 @@ class Grouped {
   static constexpr u32 kCrews = kTiling.consumer_threads() / kCrewThreads;
 
  public:
-  struct Shared {
+  struct Shared : Projection::Lds {  // First, where `shared_memory` looks for it.
     typename TeamRing::Stages stages;
     typename Projection::Exchange exchanges[kCrews];
     typename TeamRing::Mbarriers mbarriers;
@@ -55,48 +81,47 @@ class Grouped {
     const Role<kTiling> role;
     Shared& shared = held_shared_memory<Shared>();
     TeamRing ring(shared.stages, shared.mbarriers, role.team);
-    wait_for_previous_launch();
-    allow_next_launch();
-    StreamK segments(load<TileList>(projection.list).m_tiles * kMTileItems,
-                     role.team * kWorkgroups + workgroup_x());
+    const auto schedule =
+        projection.schedule(role, [&](u32 thread) { TeamRing::open(shared.mbarriers, thread); });
+    StreamK segments(schedule.m_tiles() * kMTileItems, role.team * kWorkgroups + workgroup_x());
+    const auto m_tile_of = [&](const Segment& segment) {
+      return schedule.m_tile(segment.item / kMTileItems);
+    };
     if (role.produces) {
       if constexpr (kTiling.moves_registers()) lower_registers<kProducerRegisters>();
       Producer producer(ring, role.thread);
-      for (Segment segment{}; segments.next(segment);) produce(projection, producer, segment);
+      for (Segment segment{}; segments.next(segment);) {
+        produce(projection, producer, segment, m_tile_of(segment));
+      }
       wait_for_all_copies();  // A wave may not end with any in flight.
     } else {
       if constexpr (kTiling.moves_registers()) raise_registers<kTiling.consumer_registers()>();
       Consumer consumer(ring, role.warpgroup);
       for (Segment segment{}; segments.next(segment);) {
-        consume(projection, role, ring, consumer, segment);
+        consume(projection, role, ring, consumer, segment, m_tile_of(segment));
         sync_wave();
       }
     }
   }
 
  private:
-  static WS_DEVICE MTile m_tile_of(const Projection& projection, const Segment& segment) {
-    const u32 index = segment.item / kMTileItems;
-    return moe::m_tile_of(load<ListEntry>(projection.list->entries() + index), index, kTiling.rows);
-  }
-
   static WS_DEVICE u32 first_pair_of(const Segment& segment) {
     return segment.item % kMTileItems * kTiling.team_pairs();
   }
 
   static WS_DEVICE void produce(const Projection& projection, Producer& producer,
-                                const Segment& segment) {
-    const MTile m_tile = m_tile_of(projection, segment);
+                                const Segment& segment, const auto& m_tile) {
     const u32 first = first_pair_of(segment), most = kTiling.team_pairs();
     const u32 pairs = kRagged ? smaller(most, Projection::kPairs - first) : most;
-    projection.load(producer, m_tile, {Projection::first_row(m_tile.expert, first), pairs},
-                    segment.k_tiles);
+    const Panels panels{Projection::first_row(m_tile.expert, first), pairs};
+    projection.load(producer, m_tile, panels, segment.k_tiles);
   }
 
   static WS_DEVICE void consume(const Projection& projection, const Role<kTiling>& role,
-                                TeamRing& ring, Consumer& consumer, const Segment& segment) {
+                                TeamRing& ring, Consumer& consumer, const Segment& segment,
+                                const MTile& m_tile) {
     Product<kTiling> product;
-    product.m_tile = m_tile_of(projection, segment);
+    product.m_tile = m_tile;
     product.first_pair = first_pair_of(segment) + role.warpgroup * kTiling.pairs;
     product.crew =
         (role.team * kTiling.warpgroups() + role.warpgroup) / Projection::kCrewWarpgroups;

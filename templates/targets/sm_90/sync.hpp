@@ -58,6 +58,10 @@ WS_DEVICE void allow_next_launch() {
 
 WS_DEVICE void wait_for_previous_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
+// Makes this thread's stores to global memory visible to the whole GPU before it goes on. With it,
+// a launch that starts early may read what was written before `allow_next_launch`.
+WS_YIELDS WS_DEVICE void fence_global() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 // Commits this lane's cp.async copies so far as one group, which may be empty.
 WS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

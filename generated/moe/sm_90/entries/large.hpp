@@ -13,8 +13,8 @@ WS_KERNEL(kLargeGateUp.threads()) WS_ENTRY(gate_up_large)(
   using Kernel = GateUp<kProblem, kLargeGateUp, kGateUpWorkgroups>;
   static_assert(Kernel::lds_bytes() == kLargeGateUp.lds_bytes);
   const u32 rows = tokens * kProblem.top_k;
-  Kernel{list, {w1, w1_scales, bias, limit}, {routes, rows}, {x, x_scales, tokens, x_row_bytes},
-      {h, h_scales, rows}, partials, counters}.run();
+  Kernel{{{w1, w1_scales, bias, limit}, {h, h_scales, rows}, partials, counters}, {list},
+      {routes, rows}, {x, x_scales, tokens, x_row_bytes}}.run();
 }
 
 WS_KERNEL(kLargeDown.threads()) WS_CLUSTER(kDownSplits) WS_ENTRY(down_large)(

@@ -13,8 +13,8 @@ WS_KERNEL(kLargeGateUp.threads()) WS_ENTRY(gate_up_large)(
   using Kernel = GateUp<kProblem, kLargeGateUp, kGateUpWorkgroups>;
   static_assert(Kernel::lds_bytes() == kLargeGateUp.lds_bytes);
   const u32 rows = tokens * kProblem.top_k;
-  Kernel{list, {w1, w1_scales, bias, limit}, {routes, rows}, {x, x_scales, tokens, x_row_bytes},
-      {h, h_scales, rows}, partials, counters}.run();
+  Kernel{{{w1, w1_scales, bias, limit}, {h, h_scales, rows}, partials, counters}, {list},
+      {routes, rows}, {x, x_scales, tokens, x_row_bytes}}.run();
 }
 
 WS_KERNEL(kLargeDown.threads()) WS_ENTRY(down_large)(
@@ -22,7 +22,7 @@ WS_KERNEL(kLargeDown.threads()) WS_ENTRY(down_large)(
     u32 rows, const float* bias, float* products, f32x4* partials, u32* counters) {
   using Kernel = GroupedDown<kProblem, kLargeDown, kGateUpWorkgroups>;
   static_assert(Kernel::lds_bytes() == kLargeDown.lds_bytes);
-  Kernel{list, {w2, w2_scales, bias}, {h, h_scales, rows}, products, partials, counters}.run();
+  Kernel{{list}, {w2, w2_scales, bias}, {h, h_scales, rows}, products, partials, counters}.run();
 }
 
 WS_KERNEL(kCombineColumns / 4) WS_ENTRY(combine_large)(

@@ -13,8 +13,8 @@ WS_KERNEL(kMediumGateUp.threads()) WS_ENTRY(gate_up_medium)(
   using Kernel = GateUp<kProblem, kMediumGateUp, kGateUpWorkgroups>;
   static_assert(Kernel::lds_bytes() == kMediumGateUp.lds_bytes);
   const u32 rows = tokens * kProblem.top_k;
-  Kernel{list, {w1, w1_scales, bias, limit}, {routes, rows}, {x, x_scales, tokens, x_row_bytes},
-      {h, h_scales, rows}, partials, counters}.run();
+  Kernel{{{w1, w1_scales, bias, limit}, {h, h_scales, rows}, partials, counters}, {list},
+      {routes, rows}, {x, x_scales, tokens, x_row_bytes}}.run();
 }
 
 WS_KERNEL(kMediumDown.threads()) WS_CLUSTER(kDownSplits) WS_ENTRY(down_medium)(
