@@ -35,7 +35,9 @@ def describe(package: ModuleType, task: Task, call: Call) -> Shape:
     launches = []
     for launch, pointers in recording.steps:
         arguments = list(map(_literal, launch.args))
-        for position, slot in pointers:
+        for position, slot, offset in pointers:
+            if offset:
+                raise UserError(f"cannot export {task.name}: a launch takes part of {names[slot]}")
             arguments[position] = names[slot]
         launches.append((launch, arguments))
     return Shape(

@@ -14,15 +14,16 @@ from .launch import intercept
 
 
 class Step(NamedTuple):
-    """A launch without its tensors. `pointers` pairs each one's position with its slot."""
+    """A launch without its tensors. `pointers` has each one's position, slot and byte offset."""
 
     launch: Launch
-    pointers: tuple[tuple[int, int], ...]
+    pointers: tuple[tuple[int, int, int], ...]
 
     def filled(self, slots: Sequence[torch.Tensor]) -> Launch:
         args = list(self.launch.args)
-        for position, slot in self.pointers:
-            args[position] = slots[slot]
+        for position, slot, offset in self.pointers:
+            whole = slots[slot]
+            args[position] = whole[offset // _row_bytes(whole) :] if offset else whole
         return dataclasses.replace(self.launch, args=tuple(args))
 
 
@@ -60,7 +61,7 @@ class Recording:
 
 
 class UnrecordableError(Exception):
-    """The call used a tensor that does not begin where just one input or allocation does."""
+    """The call used a tensor that does not begin at a row of just one input or allocation."""
 
 
 @dataclass
@@ -120,14 +121,14 @@ def record(call: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> Recordin
 def _step(launch: Launch, slots: Sequence[torch.Tensor]) -> Step:
     tensors = {i: arg for i, arg in enumerate(launch.args) if isinstance(arg, torch.Tensor)}
     args = tuple(None if i in tensors else arg for i, arg in enumerate(launch.args))
-    pointers = tuple((i, _slot(tensor, slots)) for i, tensor in tensors.items())
+    pointers = tuple((i, *_place(tensor, slots)) for i, tensor in tensors.items())
     return Step(dataclasses.replace(launch, args=args), pointers)
 
 
 def _returned(tensor: torch.Tensor, slots: Sequence[torch.Tensor]) -> Returned:
-    slot = _slot(tensor, slots)
+    slot, offset = _place(tensor, slots)
     whole = slots[slot]
-    if (tensor.dtype, tensor.numel()) == (whole.dtype, whole.numel()):
+    if (tensor.dtype, tensor.numel(), offset) == (whole.dtype, whole.numel(), 0):
         if (tensor.shape, tensor.stride()) == (whole.shape, whole.stride()):
             return Returned(slot, None)
         if tensor.is_contiguous() and whole.is_contiguous():
@@ -135,10 +136,23 @@ def _returned(tensor: torch.Tensor, slots: Sequence[torch.Tensor]) -> Returned:
     raise UnrecordableError
 
 
-def _slot(tensor: torch.Tensor, slots: Sequence[torch.Tensor]) -> int:
-    found = [i for i, known in enumerate(slots) if known is tensor] or [
-        i for i, known in enumerate(slots) if known.data_ptr() == tensor.data_ptr() != 0
-    ]
+def _place(tensor: torch.Tensor, slots: Sequence[torch.Tensor]) -> tuple[int, int]:
+    """A slot, and how many bytes into it the tensor begins."""
+    places = [(i, tensor.data_ptr() - known.data_ptr()) for i, known in enumerate(slots)]
+    found = (
+        [(i, 0) for i, known in enumerate(slots) if known is tensor]
+        or [(i, 0) for i, offset in places if offset == 0 and tensor.data_ptr()]
+        or [(i, offset) for i, offset in places if _is_later_row(slots[i], offset)]
+    )
     if len(found) != 1:
         raise UnrecordableError
     return found[0]
+
+
+def _is_later_row(tensor: torch.Tensor, offset: int) -> bool:
+    step = _row_bytes(tensor) if tensor.dim() else 0
+    return step > 0 and offset in range(step, len(tensor) * step, step)
+
+
+def _row_bytes(tensor: torch.Tensor) -> int:
+    return tensor.stride(0) * tensor.element_size()

@@ -97,8 +97,12 @@ def replayer(
 
 def _prepare(recording: Recording, gpu: GpuBackend, inputs: int) -> _Replay:
     allocations, places = _merge_scratch(recording.allocations, inputs)
+
+    def place(slot: int, offset: int) -> Place:
+        return Place(places[slot].tensor, places[slot].offset + offset)
+
     launches = [
-        (launch, {position: places[slot] for position, slot in pointers})
+        (launch, {position: place(slot, offset) for position, slot, offset in pointers})
         for launch, pointers in recording.steps
     ]
     results = tuple(one and one._replace(slot=places[one.slot].tensor) for one in recording.results)

@@ -183,6 +183,29 @@ def test_one_allocation_holds_all_the_scratch(serve):
     assert tripled - doubled == 1024
 
 
+def test_a_launch_on_the_later_rows_of_tensors_is_replayed(serve):
+    runs = []
+
+    @replayed
+    def by_halves(x):
+        runs.append(x)
+        backend = backend_for(x.device)
+        out = backend.output(x.shape, x.dtype)
+        scale(backend, out[:2], 2.0, x[:2])
+        scale(backend, out[2:], 3.0, x[2:])
+        return out
+
+    def scenario(gpu):
+        results, rehearsal = [by_halves(x) for x in inputs], Rehearsal()
+        rehearsal.of(lambda: by_halves(inputs[1]))
+        assert len(runs) == 1 and torch.equal(rehearsal.launches[1].args[3], inputs[1][2:])
+        return results
+
+    inputs = [torch.arange(80.0).view(5, 16) + first for first in (0, 100)]
+    for y, x in zip(serve(scenario), inputs, strict=True):
+        assert torch.equal(y, x * torch.tensor([2, 2, 3, 3, 3])[:, None])
+
+
 def scratch_of(gpu, launches=1):
     """A function that makes a call with counters and some scratch, and gives that scratch."""
 
