@@ -19,6 +19,11 @@ class Operand(NamedTuple):
     scales: torch.Tensor | None = None
     scale_strides: tuple[int, int] = (0, 0)  # In bytes; zeros if the scales are shuffled.
 
+    def rows(self, rows: slice) -> "Operand":
+        """Shuffled scales can be cut only at a multiple of 32."""
+        scales = None if self.scales is None else self.scales[rows]
+        return self._replace(data=self.data[rows], scales=scales)
+
 
 def check_matrices(a: torch.Tensor, b: torch.Tensor, k_multiple: int = BLOCK) -> tuple[int, int]:
     """Returns N and K. The dtypes must have been checked."""

@@ -47,13 +47,39 @@ def multiply(
     backend = backend_for(checks.common_device(**tensors, bias=bias, out=out))
     keys = {"n": n, "k": k, **KERNELS.defaults, **keys, "bias": bias is not None}
     keys |= {"out_dtype": out_dtype, "batch_invariant": bool(batch_invariant)}
-    kernel, span = _choose(backend.target, keys, m, plain_a_scale)
-    tiling: Tiling = getattr(kernel.plan, span)
+    kernel, only_span = _choose(backend.target, keys)
 
     if out is None:
         out = backend.output((m, n), FLOAT_DTYPES[out_dtype])
     if m == 0:
         return out
+    parts = [(a, out)]
+    for edge, last in () if only_span or plain_a_scale else kernel.plan.tails:
+        if edge < m <= last:
+            head = Plan.head(edge)
+            parts = [(a.rows(rows), out[rows]) for rows in (slice(head), slice(head, None))]
+    for part, results in parts:
+        names = list(Plan.ranges(plain_a_scale))
+        index = min(bisect.bisect_left(kernel.plan.ends, len(results)), len(names) - 1)
+        span = only_span or names[index]
+        _launch(backend, kernel, span, part, b, bias, results, batch_invariant, plain_a_scale)
+    return out
+
+
+def _launch(
+    backend: Backend,
+    kernel: Kernel[Plan],
+    span: str,
+    a: Operand,
+    b: Operand,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    batch_invariant: bool,
+    plain_a_scale: bool,
+) -> None:
+    """The tiling of one range of M, after any launch that it needs to convert `a`."""
+    (m, n), k = out.shape, kernel.spec["k"]
+    tiling: Tiling = getattr(kernel.plan, span)
     index = Plan._fields.index(span)
     if is_prepared := kernel.plan.prepared[index] > 0:
         grid, down, partition = _prepared_grid(backend, kernel.plan, index, m, n, k)
@@ -89,7 +115,6 @@ def multiply(
     symbol = f"{kernel.name}_{span}{'_plain' * plain_a_scale}"
     sizes = grid, tiling.threads, tiling.lds_bytes
     backend.run(Launch(kernel.source, symbol, *sizes, arguments, starts_early=is_prepared))
-    return out
 
 
 def _quantizes(kernel: Kernel[Plan]) -> bool:
@@ -138,10 +163,8 @@ def _prepared(backend: Backend, kernel: Kernel[Plan], a: Operand) -> Operand:
     return Operand(prepared)
 
 
-def _choose(
-    target: str, keys: dict[str, Any], m: int, plain_a_scale: bool
-) -> tuple[Kernel[Plan], str]:
-    """The kernel, and the range of M whose tiling to run."""
+def _choose(target: str, keys: dict[str, Any]) -> tuple[Kernel[Plan], str | None]:
+    """The kernel, and the range whose tiling must run whatever M is, if there is one."""
     kernel = KERNELS.find(target, keys, ignoring=["batch_invariant"])
     with contextlib.suppress(checks.UnsupportedError):  # Where both kinds exist, the one asked for.
         kernel = KERNELS.find(target, keys)
@@ -151,8 +174,7 @@ def _choose(
             stated = {key: one for key, one in keys.items() if KERNELS.defaults.get(key) != one}
             checks.no_spec(KERNELS.family, target, stated)
         return kernel, Plan._fields[kernel.plan.invariant]
-    names = list(Plan.ranges(plain_a_scale))
-    return kernel, names[min(bisect.bisect_left(kernel.plan.ends, m), len(names) - 1)]
+    return kernel, None
 
 
 def _fixed_grid(plan: Plan, tiling: Tiling, m: int, n: int, k: int) -> tuple[int, int, int]:

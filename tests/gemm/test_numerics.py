@@ -66,6 +66,25 @@ def test_any_m(generate_package, spec, m, seed):
     assert_accurate(generate_package(spec_text(*RAGGED)), make_case(spec, m, seed))
 
 
+@pytest.mark.parametrize("spec", RAGGED, ids=name)
+def test_a_tail_gets_a_launch_of_its_own(generate_package, monkeypatch, machine, spec):
+    """Plans have tails only at sizes that take long to simulate, so this one is given one."""
+    if machine.target != "gfx950":
+        pytest.skip("only gfx950's plans have tails")
+    package = generate_package(spec_text(*RAGGED))
+    table = package.gemm.launches.KERNELS
+    find = table.find
+
+    def with_tail(*args, **kwargs):
+        kernel = find(*args, **kwargs)
+        return dataclasses.replace(kernel, plan=kernel.plan._replace(tails=((40, 45),)))
+
+    monkeypatch.setattr(table, "find", with_tail)
+    for m, last_range in [(40, "m64"), (41, "m16"), (45, "m16"), (46, "m64")]:
+        _, launches = assert_accurate(package, make_case(spec, m))
+        assert launches[-1].symbol.endswith(last_range)
+
+
 @settings(max_examples=4)
 @given(st.data())
 def test_any_spec(generate_package, data):
@@ -119,6 +138,18 @@ def test_elastic_tilings_at_any_height(generate_package, machine, n, k, a_dtype,
     hints = {span: ELASTIC[span] | {"elastic": True, "fused": spec.quantizes} for span in reached}
     package = generate_package(spec_text(spec, **modest | hints))
     for m in ms:
+        assert_accurate(package, make_case(spec, m, seed=m), order=m)
+
+
+@pytest.mark.slow
+def test_the_tallest_tiling_adds_up_its_splits_in_batches(generate_package, machine):
+    if machine.target != "gfx950":
+        pytest.skip("only gfx950's splits meet in memory")
+    spec = GemmSpec(n=8192 + 48, k=512, layout="shuffled", a_dtype="mxfp4", bias=True)
+    modest = {span: dict(rows=16, cols=64, waves=4, slices=1, steps=2) for span in FORCED}
+    tallest = ELASTIC["large"] | dict(cols=256, waves=8, splits=2, elastic=True)
+    package = generate_package(spec_text(spec, **modest | {"m1024": tallest}))
+    for m in (300, 760):
         assert_accurate(package, make_case(spec, m, seed=m), order=m)
 
 

@@ -11,7 +11,7 @@ from codegen.arithmetic import ceil_div
 from codegen.errors import SpecError
 from codegen.families.gemm.plan import plan
 from codegen.families.gemm.spec import GemmHints, GemmSpec, TilingHints
-from codegen.families.gemm.table import Tiling
+from codegen.families.gemm.table import Plan, Tiling
 from codegen.output.render import render
 from codegen.planning import fits
 from codegen.specs.loader import load_specs
@@ -99,6 +99,28 @@ def test_each_range_holds_the_m_in_its_name(tiles, blocks, a_dtype):
     for index, tiling in enumerate(planned.tilings):
         assert bisect.bisect_left(planned.ends, tiling.range.planned_m) == index
         assert fits(tiling) and tiling.elastic == (tiling.range.planned_m > 32)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        dict(n=7168, k=256, layout="shuffled"),
+        dict(n=512, k=7168, layout="shuffled", a_dtype="mxfp4"),
+        dict(n=8192, k=28672, layout="shuffled", a_dtype="mxfp4"),
+        dict(n=7168, k=16384, layout="shuffled", a_dtype="fp8_e4m3", b_dtype="fp8_e4m3"),
+        dict(n=256, k=7168, layout="plain", b_dtype="bf16"),
+    ],
+)
+def test_by_the_estimate_one_more_row_never_costs_a_quarter_more(keys):
+    planned = plan(GemmSpec(**keys), GemmHints(), GFX950)
+
+    def cost(m):
+        heads = [Plan.head(edge) for edge, last in planned.tails if edge < m <= last]
+        parts = (heads[0], m - heads[0]) if heads else (m,)
+        return sum(planned.tilings[bisect.bisect_left(planned.ends, p)].cost_at(p) for p in parts)
+
+    edges = {*planned.ends, *(last for _, last in planned.tails), *range(32, 16385, 32)}
+    assert max(cost(m + 1) / cost(m) for m in edges) < 1.25
 
 
 def test_a_hinted_range_keeps_its_ends_and_its_rows():

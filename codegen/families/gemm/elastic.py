@@ -9,7 +9,6 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from ...arithmetic import ceil_div
 from ...planning import fits, hinted
@@ -17,6 +16,7 @@ from ...targets import Target
 from . import table
 from .formats import MXFP4
 from .gfx950 import Gfx950Tiling
+from .gfx950_cost import tail_microseconds
 from .spec import GemmSpec, TilingHints
 from .tiling import STEP, TILE, Range, Tiling, fewest_steps, fusings_for, in_order_if_invariant
 
@@ -27,21 +27,10 @@ _TALLEST = {1: 256, 2: 256, 3: 128, 4: 96}  # That fits, by a wave's column tile
 _K_TILE_BYTES = range(12 << 10, 112 << 10)
 _MOST_BAND = 8
 _ALIASING_BYTES = 256 << 10
-_LOADING_TURNS = 5  # Between fewer row tiles, the weights' loads would come as a burst.
-
-
-class _Policy(NamedTuple):
-    shortlist: int
-    steepest: float  # For one more row, by the estimate. The rest, up to 1.25, is for its error.
-    step_penalty: float
-
-
-_MXFP4_POLICY = _Policy(8, 1.16, 3)
-_WIDER_POLICY = _Policy(16, 1.2, 1)  # Few of the cheapest tilings have the registers to grow.
-
-
-def _policy(spec: GemmSpec) -> _Policy:
-    return _MXFP4_POLICY if spec.a_format is MXFP4 else _WIDER_POLICY
+_LOADING_TURNS = 4  # Between fewer row tiles, the weights' loads would come as a burst.
+_SHORTLIST = 24  # Few of the cheapest tilings have the registers to grow.
+_STEEPEST = 1.18  # For one more row, by the estimate. The rest, up to 1.25, is for its error.
+_STEP_PENALTY = 3
 
 
 def by_cost(
@@ -81,7 +70,7 @@ def candidates(
             stagger = band > 1 and _may_stagger(spec) if hints.stagger is None else hints.stagger
             stages = hints.stages or (3 if rows <= (48 if spec.a_format is MXFP4 else 64) else 2)
             for fused in hinted(hints.fused, fusings_for(spec, m)):
-                if is_free and fused and rows > 64:
+                if is_free and fused and rows > 64 and spec.k > 512:
                     continue
                 a_bytes = rows * (2 if fused else spec.a_format.bytes)
                 step_bytes = slices * STEP * (a_bytes + cols * spec.b_format.bits / 8)
@@ -108,7 +97,7 @@ def _wave_tiles(spec: GemmSpec, hints: TilingHints) -> list[tuple[int, int]]:
 
 
 def _depths(all_steps: float, least: int, step_bytes: float) -> list[int]:
-    usual = [steps for steps in (2, 4, 8) if least < steps < 1.5 * all_steps]
+    usual = [steps for steps in (2, 4) if least < steps < 1.5 * all_steps]
     usual = [steps for steps in (least, *usual) if int(steps * step_bytes) < _K_TILE_BYTES.stop]
     return [s for s in usual if s * step_bytes >= _K_TILE_BYTES.start] or usual[-1:] or [least]
 
@@ -126,12 +115,11 @@ def choose(
     spec: GemmSpec, target: Target, span: Range, following: Tiling | None, may_extend: bool
 ) -> tuple[Gfx950Tiling, int]:
     """The best tiling for the range's M and its neighbours, and the last M that it serves."""
-    count = _policy(spec).shortlist
-    shortlist = itertools.islice(filter(fits, by_cost(spec, target, span, TilingHints())), count)
+    ranked = filter(fits, by_cost(spec, target, span, TilingHints()))
+    shortlist = list(itertools.islice(ranked, _SHORTLIST))
     assert following is None or isinstance(following, Gfx950Tiling)
     options = (option for t in shortlist for option in _stretched(t, following, may_extend))
-    _, tiling, end = min(options, key=lambda option: option[0])
-    return tiling, end
+    return min(options, key=lambda option: _score(*option, following, shortlist[0].cost()))
 
 
 def starting_at(tiling: Tiling, m: int) -> Gfx950Tiling:
@@ -142,8 +130,8 @@ def starting_at(tiling: Tiling, m: int) -> Gfx950Tiling:
 
 def _stretched(
     tiling: Gfx950Tiling, following: Gfx950Tiling | None, may_extend: bool
-) -> Iterator[tuple[float, Gfx950Tiling, int]]:
-    """A score, the tiling and its end, for each height that fits."""
+) -> Iterator[tuple[Gfx950Tiling, int]]:
+    """The tiling and its end, for each height that fits."""
     m, units = tiling.range.planned_m, tiling.target.compute_units
     down, _ = tiling.partition(m)
     down = max(down, units // tiling.width)
@@ -152,30 +140,36 @@ def _stretched(
         if not fits(taller):
             return
         if following is None:  # Its steepest step is into a second round.
-            yield _score(taller, None, max(units // tiling.width, 1) * rows), taller, 0
+            yield taller, taller.full_round
             continue
-        end = min(down * rows, following.range.planned_m - 1) if may_extend else m
+        end = down * rows
+        if taller.cost_at(end + 1) < following.cost_at(end + 1):
+            end *= 2  # Even its second round is the faster.
+        end = min(end, following.range.planned_m - 1) if may_extend else m
         while end > m and taller.cost_at(end) > following.cost_at(end):
             end = max((end - 1) // (down * TILE) * down * TILE, m)
-        yield _score(taller, following, end), taller, end
+        yield taller, end
         if end < down * rows:
             return
 
 
-def _score(tiling: Gfx950Tiling, following: Gfx950Tiling | None, end: int) -> float:
-    """The mean logarithm of the time around the planned M, and a penalty for each steep step."""
+def _score(tiling: Gfx950Tiling, end: int, following: Gfx950Tiling | None, least: float) -> float:
+    """The mean logarithm of the time around the planned M, and a penalty for each steep step.
+
+    The step past that M starts from the `least` time for it, so being slow there gains nothing.
+    """
 
     def cost(m: int) -> float:
         return (following if following and m > end else tiling).cost_at(m)
 
     m = tiling.range.planned_m
-    weights = {m // 2 + 1: 2, m: 3, 3 * m // 2: 1, 2 * m: 2, 3 * m: 1}
-    sizes = {m, end}
-    if tiling.spec.a_format is not MXFP4:  # Its tiles are lower, so a second round comes sooner.
-        weights[3 * m // 8] = 1
-        sizes.add(min(max(tiling.target.compute_units // tiling.width, 1) * tiling.rows, end))
+    weights = {3 * m // 8: 1, m // 2 + 1: 2, m: 4, 3 * m // 2: 1, 2 * m: 2, 3 * m: 1}
+    sizes = {m, end, min(tiling.full_round, end)}
     mean = sum(weight * math.log(cost(size)) for size, weight in weights.items())
     mean /= sum(weights.values())
-    steps = (cost(size + 1) / cost(size) for size in sizes)
-    _, steepest, penalty = _policy(tiling.spec)
-    return mean + penalty * sum(max(step - steepest, 0) for step in steps)
+    tail = tail_microseconds(tiling.spec)
+    steps = (
+        min(cost(size + 1), cost(size) + tail) / (least if size == m else cost(size))
+        for size in sizes
+    )
+    return mean + _STEP_PENALTY * sum(max(step - _STEEPEST, 0) for step in steps)

@@ -6,16 +6,17 @@ from ...arithmetic import ceil_div, round_up
 from ...planning import Footprint
 from . import table
 from .formats import FP8, MXFP4, Format
-from .gfx950_cost import CostedTiling, microseconds
-from .tiling import L2_BYTES, STEP, TILE, Range
+from .gfx950_cost import microseconds
+from .tiling import L2_BYTES, STEP, TILE, Range, Tiling
 
 READ_ONCE_M = 32  # Up to here one workgroup takes all rows, so that weights are requested once.
 _SHORT_M = 64  # Up to here a launch is short enough for the waves' start and issue to count.
 _WORKING_REGISTERS = 40
+_MOST_PARTIALS = 216  # In registers. Beyond it split-K adds them up in batches, as kBatch has it.
 _XCD_SIDE = 6  # An XCD's 32 workgroups read about as much as so many that share nothing.
 
 
-class Gfx950Tiling(CostedTiling):
+class Gfx950Tiling(Tiling):
     SPLIT_COUNTS = (2, 4, 7, 8, 14)
     BYTES_IN_FLIGHT = 48 * 1024  # Beyond about this, waves stall on issuing loads.
     MOST_STAGES = 4
@@ -109,7 +110,7 @@ class Gfx950Tiling(CostedTiling):
             is_deep = self.steps * a.chunks > 2
             is_large = not a.is_mx and accumulators > 96
             read = min(self.row_tiles, 3 - (is_deep or is_large) + (self.least_row_tiles > 1))
-            rows = self._elastic_row_registers() - 8 + is_deep * (8 + self.row_tiles)
+            rows = self._elastic_row_registers() - 8 + (is_deep and a.is_mx) * (8 + self.row_tiles)
             rows += 12 * (a is not MXFP4 and self.row_tiles <= 8 and not is_deep)  # As kPeels.
         else:
             read = min(self.row_tiles, 3)
@@ -117,7 +118,10 @@ class Gfx950Tiling(CostedTiling):
             rows = self.passes * (self.row_stages * per_pass + addresses)
         looping = accumulators + stages * weights + self.col_tiles + read * row_tile + rows
         looping += self._product_registers()
-        partials = 4 * ceil_div(self.row_tiles * self.col_tiles, self.slices) * (self.splits + 1)
+        totals = 4 * ceil_div(self.row_tiles * self.col_tiles, self.slices)
+        partials = totals * (self.splits + 1)
+        if partials > _MOST_PARTIALS:
+            partials = totals + 4 * max(16, self.splits)
         return max(math.ceil(looping), partials if self.splits > 1 else 0) + _WORKING_REGISTERS
 
     def _product_registers(self) -> int:
@@ -143,6 +147,11 @@ class Gfx950Tiling(CostedTiling):
     def width(self) -> int:
         """The workgroups that share some rows."""
         return ceil_div(self.spec.n, self.cols) * self.splits
+
+    @property
+    def full_round(self) -> int:
+        """The most rows that one round of the chip takes, or else one row of workgroups."""
+        return max(self.target.compute_units // self.width, 1) * self.rows
 
     def partition(self, m: int) -> tuple[int, int]:
         """The workgroups down, and the rows of each."""

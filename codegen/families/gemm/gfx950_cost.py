@@ -4,10 +4,14 @@ Its constants are fitted to the timing model, on the tilings that it ranks high.
 """
 
 import math
-from abc import abstractmethod
+from typing import TYPE_CHECKING
 
 from .formats import FP8, MXFP4
-from .tiling import TILE, Tiling
+from .spec import GemmSpec
+from .tiling import TILE
+
+if TYPE_CHECKING:
+    from .gfx950 import Gfx950Tiling
 
 # Microseconds, and bytes a microsecond.
 _LAUNCH = 2.4
@@ -17,9 +21,9 @@ _PRODUCTS_PER_CYCLE = 8192  # Of MXFP4, on one compute unit.
 _BYTES_IN_FLIGHT = 32 * 1024  # On one compute unit.
 _XCD_RATE = 1.3e6
 _FAR_TRIP = 0.55  # Until the last of the lines in flight arrives, if some come from HBM.
-_NEAR_TRIP = 0.36
+_NEAR_TRIP = 0.31
 _ROUND = 0.55  # To start and end a workgroup.
-_ELASTIC_ROUND = 0.31
+_ELASTIC_ROUND = 0.27
 _OVERLAPPED = 0.5  # What is left of those two in later rounds, if workgroups share a unit.
 _MERGE = 0.93
 _MERGE_RATE = 79e3
@@ -30,6 +34,7 @@ _QUANTIZER = 3.45
 _QUANTIZER_RATE = 6.0e6
 _PADDING = 0.4  # What a load past the end of K costs, of a real one.
 _SOFTNESS = 2.7  # The lower this power, the less two busy resources overlap.
+_UNEVEN = 1.03  # For six waves in slices, which load two of the SIMDs twice as much.
 _UNOVERLAPPED = 0.25  # Of one K tile's computing.
 
 # Cycles for a wave to issue each thing.
@@ -40,11 +45,12 @@ _QUANTIZE = 110
 _FP8_QUANTIZING = 2.2  # Times as long as for MXFP4.
 _RESCALE = 18  # To apply fp32 scales to an MFMA's result.
 _K_TILE = 130
+_ELASTIC_ISSUE = 1.3  # Times as long, with its branches and waits.
 _START = 0.52  # For each wave of the first round.
 _STORE = 130
 _EXCHANGE = 300
 # Cycles of what waves share.
-_MATRIX = 18
+_MATRIX = 17
 _LDS = 1.7
 _PATH = 20
 _VALU = 61
@@ -52,26 +58,7 @@ _SCALE_PATH = 0.63  # Of a load of codes.
 _EXCHANGE_BYTE = 0.021
 
 
-class CostedTiling(Tiling):
-    """What else the estimate asks of a tiling."""
-
-    @property
-    @abstractmethod
-    def passes(self) -> int: ...
-
-    @property
-    @abstractmethod
-    def row_stages(self) -> int: ...
-
-    @property
-    @abstractmethod
-    def width(self) -> int: ...
-
-    @abstractmethod
-    def partition(self, m: int) -> tuple[int, int]: ...
-
-
-def microseconds(t: CostedTiling, m: int) -> float:
+def microseconds(t: "Gfx950Tiling", m: int) -> float:
     n, k, units = t.spec.n, t.spec.k, t.target.compute_units
     width, (down, rows) = t.width, t.partition(m)
     row_tiles = max(-(-rows // TILE), t.least_row_tiles) if t.elastic else t.row_tiles
@@ -94,15 +81,22 @@ def microseconds(t: CostedTiling, m: int) -> float:
     fixed += 2 * m * n / (_STORE_RATE if is_paired else _PIECE_RATE)
 
     total = fixed + rounds * _loop(memory, core, t.k_tiles)
-    # The clock falls by up to a third as the matrix cores get busy. The onset is fitted too.
+    # The clock falls by up to a third as the matrix cores get busy.
     products = down * row_tiles * TILE * n * k * t.spec.a_format.chunks
     busy = products / _PRODUCTS_PER_CYCLE * _CYCLE / units / total
-    if busy > 0.25:
-        slowing = 1 / (1 - min(busy - 0.25, 0.15) / 0.45)
+    if busy > 0.2:
+        slowing = 1 / (1 - min(busy - 0.2, 0.2) / 0.6)
         total = fixed + rounds * _loop(memory, core * slowing, t.k_tiles)
+    if t.elastic and t.slices > 1 and t.waves == 6:
+        total *= _UNEVEN
     if t.spec.quantizes and not t.fused:
         total += _QUANTIZER + m * k * (2 + t.spec.a_format.bytes) / _QUANTIZER_RATE
     return total
+
+
+def tail_microseconds(spec: GemmSpec) -> float:
+    """For a launch with a few rows, before its tiling is known."""
+    return _LAUNCH + _ROUND + _MERGE + spec.n * spec.k * spec.b_format.bytes / _HBM_RATE
 
 
 def _loop(memory: float, core: float, k_tiles: int) -> float:
@@ -115,7 +109,7 @@ def _together(first: float, second: float) -> float:
     return math.pow(first**_SOFTNESS + second**_SOFTNESS, 1 / _SOFTNESS)
 
 
-def _memory(t: CostedTiling, m: int, down: int, rows: int, rounds: int, running: int) -> float:
+def _memory(t: "Gfx950Tiling", m: int, down: int, rows: int, rounds: int, running: int) -> float:
     """To load one K tile."""
     k = t.spec.k / t.splits / t.k_tiles
     a_bytes, b_bytes = t.a_bytes, t.spec.b_format.bytes
@@ -132,7 +126,7 @@ def _memory(t: CostedTiling, m: int, down: int, rows: int, rounds: int, running:
     return _together(trips * trip, max(link, hbm))
 
 
-def _k_tile_cycles(t: CostedTiling, rows: int, row_tiles: int) -> float:
+def _k_tile_cycles(t: "Gfx950Tiling", rows: int, row_tiles: int) -> float:
     """One wave's own instructions, or else what it shares, whichever takes longer."""
     sharing = -(-t.waves // t.target.simds)
     passes = t.passes * row_tiles / t.row_tiles
@@ -151,7 +145,7 @@ def _k_tile_cycles(t: CostedTiling, rows: int, row_tiles: int) -> float:
         scale_loads = bool(b.scale_elems) / b.chunks / math.gcd(t.col_tiles, 8)
     own = _K_TILE + _READ * reads + _LOAD * (passes + weights * (1 + scale_loads))
     own += quantized * _QUANTIZE + (t.col_tiles == 1) * mfmas * _CHAINED
-    own += (a is FP8) * mfmas * _RESCALE
+    own = own * (_ELASTIC_ISSUE if t.elastic else 1) + (a is FP8) * mfmas * _RESCALE
     simd = sharing * (_MATRIX * mfmas + quantized * _VALU)
     lds = t.waves * _LDS * reads
     loads = passes * (1 + t.fused / 2) + weights * (1 + scale_loads * _SCALE_PATH)

@@ -16,6 +16,7 @@ from .gfx950 import READ_ONCE_M, Gfx950Tiling
 from .skinny import or_skinny
 from .sm_90 import Sm90Tiling
 from .spec import GemmHints, GemmSpec, TilingHints
+from .tails import tails
 from .tiling import RANGES, TILE, Range, Tiling
 
 TILINGS: dict[str, type[Tiling]] = {"gfx950": Gfx950Tiling, "sm_90": Sm90Tiling}
@@ -26,6 +27,7 @@ _COST = operator.methodcaller("cost")
 class GemmPlan:
     tilings: tuple[Tiling, ...]
     ends: tuple[int, ...]  # The last M of each but the last.
+    tails: tuple[tuple[int, int], ...]
 
     @property
     def is_skinny(self) -> bool:
@@ -44,6 +46,7 @@ class GemmPlan:
             elastic=tuple(int(t.elastic) for t in self.tilings),
             prepared=tuple(t.short_rows for t in self.tilings),
             persistent=tuple(int(t.is_persistent) for t in self.tilings),
+            tails=self.tails,
             xcds=target.xcds,
             clusters=target.clusters,
             invariant=self._invariant(),
@@ -94,7 +97,10 @@ def plan(spec: GemmSpec, hints: GemmHints, target: Target) -> GemmPlan:
     for index, span in enumerate(RANGES):
         if span in chosen:
             tilings[index] = elastic.starting_at(tilings[index], ends[index - 1] + 1)
-    return GemmPlan(tuple(tilings), tuple(ends[:-1]))
+    del ends[-1]
+    is_ours = chosen.issuperset(span for span in RANGES if span.planned_m > READ_ONCE_M)
+    costed = [t for t in tilings if isinstance(t, Gfx950Tiling)]
+    return GemmPlan(tuple(tilings), tuple(ends), tuple(tails(costed, ends)) if is_ours else ())
 
 
 def ranked(spec: GemmSpec, hints: TilingHints, target: Target, span: Range) -> Iterator[Tiling]:

@@ -41,9 +41,16 @@ class Plan(NamedTuple):
     # Unless 0, a launch before prepares the activations, and these rows may replace a tiling's.
     prepared: tuple[int, ...] = (0,) * 7
     persistent: tuple[int, ...] = (0,) * 7  # Whether a workgroup takes several output tiles.
+    # Past the first M of a pair and up to the second, the further rows get a launch of their own.
+    tails: tuple[tuple[int, int], ...] = ()
     xcds: int = 1
     clusters: bool = False  # Whether splits meet in each other's LDS, and need no workspace.
     invariant: int = -1  # The index of the tiling that serves batch-invariant calls, if one can.
+
+    @staticmethod
+    def head(edge: int) -> int:
+        """The rows before a tail: whole tiles of shuffled scales."""
+        return edge - edge % 32
 
     @classmethod
     def ranges(cls, plain_a_scale: bool = False) -> dict[str, int | None]:

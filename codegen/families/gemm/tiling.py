@@ -12,12 +12,10 @@ from ...family import Objection
 from ...planning import Footprint, fits, hinted
 from ...targets import Target
 from . import table
-from .formats import MXFP4
 from .spec import GemmSpec, TilingHints
 
 TILE = 16
 STEP = 128
-MXFP4_BYTES = MXFP4.bytes
 _ONE_LAUNCH_M = 64  # Up to here activations are always quantised inside the GEMM.
 _MOST_BAND = 8
 L2_BYTES = 4 * 2**20  # Staggered workgroups need all that their XCD reads to stay there.

@@ -40,9 +40,9 @@ def small_workload(spec: GemmSpec) -> GemmWorkload:
 
 
 def covering_workloads(kernel: Kernel, like: Sequence[GemmWorkload] = ()) -> list[GemmWorkload]:
-    """The least M of each range."""
-    ends = kernel.plan.ends
-    least = [GemmWorkload(m=m + 1) for m in (0, *ends)]
+    """The least M that runs each range's tiling."""
+    ends, tails = kernel.plan.ends, dict(kernel.plan.tails)
+    least = [GemmWorkload(m=tails.get(m, m) + 1) for m in (0, *ends)]
     if like:
         return [least[index] for index in sorted({bisect.bisect_left(ends, w.m) for w in like})]
     if kernel.spec.mixes_layouts:

@@ -15,13 +15,13 @@ constexpr Tiling kM16{.rows = 16, .cols = 64, .waves = 4, .slices = 1, .steps = 
     .splits = 1, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 10272};
 constexpr Tiling kM32{.rows = 32, .cols = 64, .waves = 4, .slices = 1, .steps = 4, .stages = 2,
     .splits = 1, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 19488};
-constexpr Tiling kM64{.rows = 16, .cols = 64, .waves = 4, .slices = 1, .steps = 4, .stages = 3,
-    .splits = 1, .band = 4, .stagger = 0, .fused = 1, .elastic = 1, .lds_bytes = 10272};
-constexpr Tiling kM256{.rows = 32, .cols = 128, .waves = 4, .slices = 1, .steps = 4, .stages = 2,
-    .splits = 1, .band = 11, .stagger = 0, .fused = 1, .elastic = 1, .lds_bytes = 19488};
-constexpr Tiling kM1024{.rows = 96, .cols = 192, .waves = 6, .slices = 1, .steps = 2, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 0, .fused = 1, .elastic = 3, .lds_bytes = 32288};
-constexpr Tiling kLarge{.rows = 128, .cols = 288, .waves = 6, .slices = 1, .steps = 2, .stages = 2,
+constexpr Tiling kM64{.rows = 32, .cols = 96, .waves = 6, .slices = 1, .steps = 4, .stages = 3,
+    .splits = 1, .band = 4, .stagger = 0, .fused = 1, .elastic = 1, .lds_bytes = 19488};
+constexpr Tiling kM256{.rows = 64, .cols = 128, .waves = 8, .slices = 1, .steps = 4, .stages = 3,
+    .splits = 1, .band = 11, .stagger = 0, .fused = 1, .elastic = 2, .lds_bytes = 38944};
+constexpr Tiling kM1024{.rows = 128, .cols = 224, .waves = 7, .slices = 1, .steps = 2, .stages = 2,
+    .splits = 1, .band = 8, .stagger = 0, .fused = 1, .elastic = 4, .lds_bytes = 43040};
+constexpr Tiling kLarge{.rows = 128, .cols = 384, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 8, .stagger = 0, .fused = 0, .elastic = 4, .lds_bytes = 43040};
 }  // namespace ws::gemm::WS_NAME
 #include "entries/linear.hpp"

@@ -16,8 +16,8 @@ constexpr Tiling kM16{.rows = 16, .cols = 16, .waves = 3, .slices = 3, .steps = 
     .splits = 1, .band = 1, .stagger = 0, .fused = 0, .ragged = 0, .lds_bytes = 17952};
 constexpr Tiling kM32{.rows = 32, .cols = 16, .waves = 3, .slices = 3, .steps = 2, .stages = 2,
     .splits = 1, .band = 1, .stagger = 0, .fused = 0, .ragged = 0, .lds_bytes = 34336};
-constexpr Tiling kM64{.rows = 32, .cols = 48, .waves = 3, .slices = 1, .steps = 8, .stages = 2,
-    .splits = 1, .band = 4, .stagger = 2, .fused = 0, .elastic = 1, .lds_bytes = 36896};
+constexpr Tiling kM64{.rows = 64, .cols = 32, .waves = 3, .slices = 3, .steps = 2, .stages = 2,
+    .splits = 1, .band = 2, .stagger = 2, .fused = 0, .elastic = 2, .lds_bytes = 80960};
 constexpr Tiling kM256{.rows = 64, .cols = 96, .waves = 3, .slices = 1, .steps = 4, .stages = 2,
     .splits = 1, .band = 8, .stagger = 3, .fused = 0, .elastic = 2, .lds_bytes = 38944};
 constexpr Tiling kM1024{.rows = 96, .cols = 192, .waves = 6, .slices = 1, .steps = 4, .stages = 2,

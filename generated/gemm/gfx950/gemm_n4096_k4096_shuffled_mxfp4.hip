@@ -19,8 +19,8 @@ constexpr Tiling kM64{.rows = 64, .cols = 32, .waves = 4, .slices = 4, .steps = 
     .splits = 1, .band = 2, .stagger = 2, .fused = 0, .elastic = 2, .lds_bytes = 106560};
 constexpr Tiling kM256{.rows = 64, .cols = 128, .waves = 4, .slices = 1, .steps = 4, .stages = 3,
     .splits = 1, .band = 8, .stagger = 8, .fused = 0, .elastic = 2, .lds_bytes = 38944};
-constexpr Tiling kM1024{.rows = 128, .cols = 128, .waves = 4, .slices = 1, .steps = 2, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 8, .fused = 0, .elastic = 4, .lds_bytes = 43040};
+constexpr Tiling kM1024{.rows = 96, .cols = 192, .waves = 6, .slices = 1, .steps = 4, .stages = 2,
+    .splits = 1, .band = 11, .stagger = 8, .fused = 0, .elastic = 3, .lds_bytes = 58432};
 constexpr Tiling kLarge{.rows = 256, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 5, .lds_bytes = 86080};
 }  // namespace ws::gemm::WS_NAME

@@ -16,12 +16,12 @@ constexpr Tiling kM16{.rows = 16, .cols = 64, .waves = 4, .slices = 1, .steps = 
     .splits = 1, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 5136};
 constexpr Tiling kM32{.rows = 32, .cols = 32, .waves = 2, .slices = 1, .steps = 4, .stages = 1,
     .splits = 1, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 9744};
-constexpr Tiling kM64{.rows = 32, .cols = 128, .waves = 4, .slices = 1, .steps = 2, .stages = 2,
-    .splits = 1, .band = 4, .stagger = 2, .fused = 1, .elastic = 1, .lds_bytes = 10784};
-constexpr Tiling kM256{.rows = 96, .cols = 128, .waves = 4, .slices = 1, .steps = 2, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 2, .fused = 1, .elastic = 3, .lds_bytes = 32288};
-constexpr Tiling kM1024{.rows = 96, .cols = 384, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 2, .fused = 1, .elastic = 3, .lds_bytes = 32288};
+constexpr Tiling kM64{.rows = 16, .cols = 128, .waves = 4, .slices = 1, .steps = 2, .stages = 2,
+    .splits = 1, .band = 4, .stagger = 2, .fused = 1, .elastic = 1, .lds_bytes = 5664};
+constexpr Tiling kM256{.rows = 64, .cols = 128, .waves = 4, .slices = 1, .steps = 2, .stages = 2,
+    .splits = 1, .band = 8, .stagger = 2, .fused = 1, .elastic = 2, .lds_bytes = 21536};
+constexpr Tiling kM1024{.rows = 128, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
+    .splits = 1, .band = 8, .stagger = 2, .fused = 1, .elastic = 4, .lds_bytes = 43040};
 constexpr Tiling kLarge{.rows = 192, .cols = 224, .waves = 7, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 8, .stagger = 2, .fused = 0, .elastic = 6, .lds_bytes = 64576};
 }  // namespace ws::gemm::WS_NAME

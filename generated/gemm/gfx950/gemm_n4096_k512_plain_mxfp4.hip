@@ -20,8 +20,8 @@ constexpr Tiling kM64{.rows = 32, .cols = 96, .waves = 3, .slices = 1, .steps = 
     .splits = 1, .band = 4, .stagger = 2, .fused = 0, .elastic = 1, .lds_bytes = 10784};
 constexpr Tiling kM256{.rows = 64, .cols = 128, .waves = 4, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 8, .stagger = 2, .fused = 0, .elastic = 2, .lds_bytes = 21536};
-constexpr Tiling kM1024{.rows = 96, .cols = 192, .waves = 6, .slices = 1, .steps = 2, .stages = 2,
-    .splits = 1, .band = 11, .stagger = 2, .fused = 0, .elastic = 3, .lds_bytes = 32288};
+constexpr Tiling kM1024{.rows = 192, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
+    .splits = 1, .band = 8, .stagger = 2, .fused = 0, .elastic = 4, .lds_bytes = 64576};
 constexpr Tiling kLarge{.rows = 192, .cols = 224, .waves = 7, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 8, .stagger = 2, .fused = 0, .elastic = 6, .lds_bytes = 64576};
 }  // namespace ws::gemm::WS_NAME

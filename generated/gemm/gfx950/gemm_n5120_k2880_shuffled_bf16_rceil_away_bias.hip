@@ -21,8 +21,8 @@ constexpr Tiling kM256{.rows = 64, .cols = 128, .waves = 8, .slices = 1, .steps 
     .splits = 1, .band = 6, .stagger = 6, .fused = 1, .elastic = 2, .lds_bytes = 38944};
 constexpr Tiling kM1024{.rows = 96, .cols = 224, .waves = 7, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 11, .stagger = 12, .fused = 0, .elastic = 3, .lds_bytes = 32288};
-constexpr Tiling kLarge{.rows = 192, .cols = 224, .waves = 7, .slices = 1, .steps = 2, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 12, .fused = 0, .elastic = 6, .lds_bytes = 64576};
+constexpr Tiling kLarge{.rows = 192, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
+    .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 6, .lds_bytes = 64576};
 }  // namespace ws::gemm::WS_NAME
 #include "entries/linear.hpp"
 #include "entries/quantize.hpp"

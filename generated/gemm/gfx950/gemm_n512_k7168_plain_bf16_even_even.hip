@@ -15,14 +15,14 @@ constexpr Tiling kM16{.rows = 16, .cols = 32, .waves = 2, .slices = 1, .steps = 
     .splits = 14, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 5136};
 constexpr Tiling kM32{.rows = 32, .cols = 32, .waves = 2, .slices = 1, .steps = 4, .stages = 1,
     .splits = 14, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 9744};
-constexpr Tiling kM64{.rows = 32, .cols = 64, .waves = 4, .slices = 2, .steps = 2, .stages = 2,
-    .splits = 7, .band = 4, .stagger = 2, .fused = 1, .elastic = 1, .lds_bytes = 35872};
-constexpr Tiling kM256{.rows = 64, .cols = 128, .waves = 4, .slices = 1, .steps = 2, .stages = 3,
+constexpr Tiling kM64{.rows = 32, .cols = 64, .waves = 4, .slices = 1, .steps = 4, .stages = 2,
+    .splits = 7, .band = 4, .stagger = 2, .fused = 1, .elastic = 1, .lds_bytes = 19488};
+constexpr Tiling kM256{.rows = 32, .cols = 128, .waves = 8, .slices = 2, .steps = 4, .stages = 2,
+    .splits = 4, .band = 8, .stagger = 2, .fused = 1, .elastic = 1, .lds_bytes = 69664};
+constexpr Tiling kM1024{.rows = 64, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 3,
     .splits = 4, .band = 8, .stagger = 7, .fused = 1, .elastic = 2, .lds_bytes = 21536};
-constexpr Tiling kM1024{.rows = 128, .cols = 128, .waves = 8, .slices = 1, .steps = 2, .stages = 3,
-    .splits = 2, .band = 8, .stagger = 5, .fused = 1, .elastic = 4, .lds_bytes = 43040};
-constexpr Tiling kLarge{.rows = 160, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 3, .fused = 1, .elastic = 5, .lds_bytes = 53824};
+constexpr Tiling kLarge{.rows = 64, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 3,
+    .splits = 1, .band = 8, .stagger = 6, .fused = 1, .elastic = 2, .lds_bytes = 21536};
 }  // namespace ws::gemm::WS_NAME
 #include "entries/linear.hpp"
 #include "entries/quantize.hpp"

@@ -17,10 +17,10 @@ constexpr Tiling kM32{.rows = 32, .cols = 64, .waves = 4, .slices = 1, .steps = 
     .splits = 1, .band = 1, .stagger = 0, .fused = 0, .ragged = 0, .lds_bytes = 5392};
 constexpr Tiling kM64{.rows = 32, .cols = 128, .waves = 4, .slices = 1, .steps = 2, .stages = 1,
     .splits = 1, .band = 4, .stagger = 1, .fused = 0, .elastic = 1, .lds_bytes = 5392};
-constexpr Tiling kM256{.rows = 64, .cols = 192, .waves = 6, .slices = 1, .steps = 2, .stages = 1,
-    .splits = 1, .band = 6, .stagger = 1, .fused = 0, .elastic = 2, .lds_bytes = 10768};
+constexpr Tiling kM256{.rows = 64, .cols = 128, .waves = 4, .slices = 1, .steps = 2, .stages = 1,
+    .splits = 1, .band = 4, .stagger = 1, .fused = 0, .elastic = 2, .lds_bytes = 10768};
 constexpr Tiling kM1024{.rows = 160, .cols = 224, .waves = 7, .slices = 1, .steps = 2, .stages = 1,
-    .splits = 1, .band = 8, .stagger = 1, .fused = 0, .elastic = 5, .lds_bytes = 26912};
+    .splits = 1, .band = 8, .stagger = 1, .fused = 0, .elastic = 4, .lds_bytes = 26912};
 constexpr Tiling kLarge{.rows = 256, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 1,
     .splits = 1, .band = 8, .stagger = 1, .fused = 0, .elastic = 8, .lds_bytes = 43040};
 }  // namespace ws::gemm::WS_NAME

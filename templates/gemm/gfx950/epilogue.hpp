@@ -39,6 +39,9 @@ struct Bias {
 template <class S>
 class SplitK {
   static constexpr int kPasses = Totals<S>::kPasses;
+  // The passes whose partials are loaded together: all, if they and the totals fit the registers.
+  static constexpr int kBatch =
+      4 * kPasses * (S::kSplits + 1) <= 216 ? kPasses : larger(16 / S::kSplits, 1);
   static constexpr u32 kSplitBytes = S::kRows * S::kCols * sizeof(float);
   static constexpr u32 kBytes = S::kSplits * kSplitBytes;
   static_assert(kCounterThreads == kWaveLanes);
@@ -68,9 +71,18 @@ class SplitK {
     pin(neighbour_);
     if (!wave_arrives_last(counter_, S::kSplits)) return false;
 
+#pragma unroll
+    for (int first = 0; first < kPasses; first += kBatch) {
+      add_up(totals, first, smaller(first + kBatch, kPasses));
+    }
+    return true;
+  }
+
+ private:
+  WS_DEVICE void add_up(Totals<S>& totals, int first, int end) const {
     f32x4 parts[kPasses][S::kSplits];
 #pragma unroll
-    for (int n = 0; n < kPasses * S::kSplits; ++n) {
+    for (int n = first * S::kSplits; n < end * S::kSplits; ++n) {
       const int pass = n / S::kSplits, split = n % S::kSplits;
       if (!Totals<S>::is_needed(pass, rows_)) break;
       parts[pass][split] =
@@ -78,16 +90,15 @@ class SplitK {
     }
     keep_order();
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
+    for (int pass = first; pass < end; ++pass) {
       if (!Totals<S>::is_needed(pass, rows_)) break;
       totals.values[pass] = parts[pass][0];
 #pragma unroll
       for (int split = 1; split < S::kSplits; ++split) totals.values[pass] += parts[pass][split];
+      if (kBatch < kPasses) pin(totals.values[pass]);
     }
-    return true;
   }
 
- private:
   // Neighbouring lanes hold neighbouring rows, so this order gives a wave whole cache lines.
   WS_DEVICE u32 offset(int pass) const {
     const u32 row = Totals<S>::row(pass), run = Totals<S>::col(pass) / 4 * S::kRows + row;

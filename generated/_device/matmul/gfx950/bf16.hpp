@@ -21,7 +21,7 @@ struct Product<kActivations> {
       const u32x4 b = chunk<kChunk>(rows.codes[kRow][kStep]);
       unrolled<kColTiles>(
           [&](auto col) { acc[col] = mfma(operand<col, kStep, kChunk>(weights), b, acc[col]); });
-      if constexpr (kChunk == 3) [[clang::always_inline]]
+      if constexpr (kChunk == 0) [[clang::always_inline]]
         meanwhile(Constant<kStep>{});
     });
   }

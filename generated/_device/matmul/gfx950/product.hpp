@@ -8,8 +8,9 @@
 
 namespace ws::matmul {
 
-// `add` adds the products of row tile kRow to its accumulators, and calls `meanwhile(step)` while
-// each K step's MFMAs run. The weights are the A operand, so that a lane gets neighbouring columns.
+// `add` adds the products of row tile kRow to its accumulators, and calls `meanwhile(step)` once
+// each K step's MFMAs have begun. The weights are the A operand, so that a lane gets neighbouring
+// columns.
 template <Format kActivations>
 struct Product {
   static constexpr int kPasses = 4 * kStepChunks<kActivations>;  // Of four cycles, for an MFMA.
@@ -24,7 +25,7 @@ struct Product {
                                                   Rows::scale_byte(kRow, kStep)>(
           weights.codes[kCol][kStep], weights.scales[kCol][kStep], rows.codes[kRow][kStep],
           rows.scales[kRow][kStep], acc[kCol]);
-      if constexpr (kCol == kColTiles - 1) [[clang::always_inline]]
+      if constexpr (kCol == 0) [[clang::always_inline]]
         meanwhile(Constant<kStep>{});
     });
   }

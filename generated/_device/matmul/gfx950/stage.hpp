@@ -49,8 +49,8 @@ struct Stage {
     put_scale(Items::row(pass), Items::column(pass) / (kChunkLanes * Fetched::kChunks), part.scale);
   }
 
-  // This wave's slice of one row tile. With fewer than 16 rows, lanes repeat them.
-  WS_DEVICE void read(int tile, Fetched& fetched) const {
+  // Some steps of this wave's slice of one row tile. With fewer than 16 rows, lanes repeat them.
+  WS_DEVICE void read(int tile, Fetched& fetched, int first = 0, int end = S::kSteps) const {
     const u32 own_row = lane_row() % S::kRows;
     // Unlike S::slice(), this can be hoisted out of the loop.
     const u32 first_block = thread_index() / kWaveLanes % S::kSlices * S::kSteps * kStepBlocks;
@@ -58,7 +58,7 @@ struct Stage {
         codes + (own_row * kPitch + (first_block * Fetched::kChunks + lane_block()));
     const u8* own_scales = scales + scale_offset(own_row, first_block + lane_block());
 #pragma unroll
-    for (int step = 0; step < S::kSteps; ++step) {
+    for (int step = first; step < end; ++step) {
       const int row = tile * kTileRows, block = step * kStepBlocks;
       const u8* scale = own_scales + scale_offset(row, block);
       if (Fetched::scale_byte(tile, step) == 0) {

@@ -64,6 +64,9 @@ class ElasticLoop {
 
   // All waves must call it. They need a barrier before they use `stages` again.
   WS_DEVICE void run(Accumulators<S>& acc, Stages<S>& stages) {
+    pin_row_tiles<S>(acc, 0, S::kRowTiles);  // They get their first values while the loads travel.
+    next_cols_ = target(kColsAhead);
+    keep_order();
     for_passes(Passes{}, [&](int pass) { activations_.commit_pass(first_rows_, pass, stages[0]); });
     current_ = &stages[0];
     next_ = &stages[S::kKTiles > 1];
@@ -110,7 +113,7 @@ class ElasticLoop {
 
   WS_DEVICE void advance(Accumulators<S>& acc, u32 index, int stage, int later) {
     Round round;
-    round.index = index, round.stage = stage, round.later = later;
+    round.index = index, round.stage = stage, round.later = later, round.cols = next_cols_;
     sync_workgroup();
 #pragma unroll
     for (int tile = 0; tile < kReadsAhead; ++tile) current_->read(tile, round.read);
@@ -131,40 +134,55 @@ class ElasticLoop {
     constexpr int kTile = kTurn > kHeld ? kTurn : kTurn > 0 ? kTurn - 1 : kHeld;
     constexpr bool kIsHeld = kHeld > 0 && kTile == kHeld;
     auto& last_cols = cols_[(round.stage + kStages - 1) % kStages];
-    const auto after = [&](auto step) {
-      pin_row_tiles<S>(acc, kTile, kTile + 1);
+    // A wave has time for only a few instructions behind each MFMA, so it reads a step at a time
+    // and loads after the last. Under fp32 scales it loads while it waits for the last products.
+    constexpr bool kLoadsEarly = S::kA == Format::fp8;
+    const auto meanwhile = [&](auto step) {
+      pin(acc[kTile][0]);
       keep_order();
-      if constexpr (step == 0 && kTurn + kReadsAhead < S::kRowTiles) {
-        current_->read(kTurn + kReadsAhead, round.read);
+      if constexpr (kTurn + kReadsAhead < S::kRowTiles) {
+        current_->read(kTurn + kReadsAhead, round.read, step, step + 1);
       }
-      if constexpr (kTurn < S::kLeastRowTiles && step == (kIsHeld ? S::kSteps - 1 : 0)) {
-        if constexpr (kTurn == 0) aim(round);
-        if (round.later >= kColsAhead) {
-          weights_.only_if(round.cols.exists)
-              .fetch_part(round.cols.k_tile, kTurn, S::kLeastRowTiles, last_cols);
-        }
-      }
-      if constexpr (step == S::kSteps - 1) stage_passes<kTurn>(Passes{}, round);
+      if constexpr (kLoadsEarly && step == S::kSteps - 1) load<kTurn>(round, last_cols);
       keep_order();
     };
     if (kIsHeld && round.later == S::kKTiles - 1) {
       // Nothing is held yet. Seeing scales of zero, clang would switch to the unscaled opcode.
-      unrolled<S::kSteps>(after);
+      unrolled<S::kSteps>(meanwhile);
     } else {
       Product<S::kA>::template add<kTile, S::kSteps>(kIsHeld ? held_ : round.read,
                                                      kIsHeld ? last_cols : cols_[round.stage],
-                                                     acc[kTile], after);
+                                                     acc[kTile], meanwhile);
     }
+    pin_row_tiles<S>(acc, kTile, kTile + 1);
+    keep_order();
+    if constexpr (!kLoadsEarly) load<kTurn>(round, last_cols);
     if constexpr (kHeld > 0 && kTurn == kHeld) held_ = round.read;
     sync_wave();  // Or the compiler would sink loads into the branch that uses them.
   }
 
-  WS_DEVICE void aim(Round& round) const {
+  // A turn's share of the loads.
+  template <int kTurn>
+  WS_DEVICE void load(Round& round, typename Weights::Fetched& cols) {
+    if (kTurn < S::kLeastRowTiles && round.later >= kColsAhead) {
+      weights_.only_if(round.cols.exists)
+          .fetch_part(round.cols.k_tile, kTurn, S::kLeastRowTiles, cols);
+    }
+    if constexpr (kTurn == smaller(1, S::kLeastRowTiles - 1)) aim(round);
+    stage_passes<kTurn>(Passes{}, round);
+    keep_order();
+  }
+
+  // The weights are aimed a K tile early: just after the barrier no other wave's MFMAs hide this.
+  WS_DEVICE void aim(Round& round) {
     // clang may keep the loop's counter in a VGPR, and would then loop over each load's lanes.
     const u32 index = round.later == kMany ? afresh(round.index) : round.index;
-    const auto target = [&](u32 at) { return Target{k_tile_at_(at), kPeels || at < S::kKTiles}; };
-    round.cols = target(index + kColsAhead);
+    next_cols_ = target(index + 1 + kColsAhead);
     round.rows = kColsAhead == kRowsAhead ? round.cols : target(index + kRowsAhead);
+  }
+
+  WS_DEVICE Target target(u32 index) const {
+    return {k_tile_at_(index), kPeels || index < S::kKTiles};
   }
 
   template <int kTurn, int... kPasses>
@@ -192,6 +210,7 @@ class ElasticLoop {
   Weights weights_;
   Order k_tile_at_;
   u32 rows_;
+  Target next_cols_;
   Stage<S>* current_;
   Stage<S>* next_;
   Rows first_rows_, next_rows_;
