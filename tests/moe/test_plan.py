@@ -90,7 +90,7 @@ def test_on_sm_90_the_large_tier_serves_while_its_m_tiles_hold_a_run():
     spec = variant(experts=257, top_k=9, hidden=7168)
     row = plan(spec, MoeHints(), SM_90).row
     assert [row.tier(tokens)[0] for tokens in (513, 1024, 1025)] == ["large", "large", "huge"]
-    assert [row.down_tier(tokens)[0] for tokens in (512, 513)] == ["large", "huge"]
+    assert [row.down_tier(n)[0] for n in (512, 513, 768, 769)] == ["large", "huge", "huge", "large"]
     assert plan(spec, MoeHints(huge_down_depth=3), SM_90).row.tier(513)[0] == "huge"
 
 

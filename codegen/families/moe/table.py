@@ -45,8 +45,10 @@ class Plan(NamedTuple):
         return [(name, tier) for name in reached if (tier := getattr(self, name))][-1]
 
     def down_tier(self, tokens: int) -> tuple[str, Tier]:
-        """The same for down. `large` may serve past its range, but not with a second window."""
+        """The same for down. Where `large` serves past its range, a second window reads all the
+        weights again. Until it would be half full, `huge`'s grouped form is quicker."""
         name, tier = self.tier(tokens)
-        if self.huge and not tier.grouped and tokens >= self.tiers()["huge"].start:
+        is_just_past = self.tiers()["huge"].start <= tokens <= self.window_tokens * 3 // 2
+        if self.huge and not tier.grouped and is_just_past:
             return "huge", self.huge
         return name, tier
