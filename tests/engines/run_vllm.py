@@ -3,6 +3,7 @@
 Usage: run_vllm.py CHECKPOINTS RESULT. It sees the installed plugin, and not the checkout.
 """
 
+import functools
 import os
 import sys
 
@@ -43,7 +44,7 @@ rocm_aiter_mla._fp8_mla_prefill_supported = lambda: False  # The stand-in has on
 topk_topp_sampler.HAS_TRITON = False  # The interpreter cannot run that kernel.
 for architecture in (DeepseekV3ForCausalLM, GptOssForCausalLM):  # It spares a second process.
     ModelRegistry.register_model(architecture.__name__, architecture)
-ModelRegistry.register_model("GlmMoeDsaForCausalLM", GlmMoeDsaForCausalLM)
+ModelRegistry.register_model("GlmMoeDsaForCausalLM", GlmMoeDsaForCausalLM)  # A class's alias.
 engines = []
 
 
@@ -79,7 +80,7 @@ def watch(cls, method, record):
         record(result, self, *args, **kwargs)
         return result
 
-    setattr(cls, method, watched)
+    setattr(cls, method, functools.wraps(original)(watched))
 
 
 def record_experts(out, layer, x, topk_weights, topk_ids, **_):
@@ -134,6 +135,11 @@ def run_sparse_model():
         cache = cache.flatten(0, 1)
         observing.record("sparse", q=q, cache=cache, slots=slots, scale=impl.scale, out=out[0])
 
+    def skip_prefill(_, scheduler, request):
+        request.num_computed_tokens = request.num_tokens - 1
+
+    RoutedExperts.forward_modular = RoutedExperts.forward_modular.__wrapped__  # Unwatched.
+    mi355x.BELIEVERS.clear()
     os.environ["VLLM_ROCM_USE_AITER_FP8BMM"] = "1"
     rocm_aiter_ops.refresh_env_variables()
     mla_attention.tqdm = lambda sizes, **_: sizes[:1]  # It would warm up with 1 to 1,024 tokens.
@@ -143,12 +149,7 @@ def run_sparse_model():
     observing.fill_caches([first.kv_cache, second.kv_cache], first.indexer.k_cache.kv_cache)
     watch(type(first.indexer_op), "forward_hip", record_indexer)
     watch(ROCMAiterMLASparseImpl, "forward_mqa", record_sparse)
-    scheduler = type(llm.llm_engine.engine_core.engine_core.scheduler)
-    watch(
-        scheduler,
-        "add_request",
-        lambda _, __, one: setattr(one, "num_computed_tokens", one.num_tokens - 1),
-    )
+    watch(type(llm.llm_engine.engine_core.engine_core.scheduler), "add_request", skip_prefill)
     return generate(llm, (2500, 70), steps=2)
 
 
