@@ -54,8 +54,32 @@ def test_the_sparse_layer_matches_deepseek_v32_and_a_wrong_rotation_does_not(tmp
     assert "attention, relative L2" in failed and "share of its top-k that ours misses" in failed
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("layer", "checks"), [(0, 5), (1, 4)], ids=["indexer", "shared"])
+def test_both_kinds_of_layer_match_glm_5(layer, checks, tmp_path):
+    model = Model.read(CONFIGS / "small_glm5.json", layer=layer)
+    target = require_gpu().target if torch.cuda.is_available() else "gfx950"
+    results = compare.run_rank(generate(model, target, tmp_path), model, [62, 3])
+    assert len(results) == checks and [one for one in results if not one.passed] == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "kinds"),
+    [
+        ({}, "FFFFFFFF"),
+        ({"index_topk_freq": 4, "index_skip_topk_offset": 3}, "FFFSSSFS"),
+        ({"index_topk_pattern": "FSSFFSFS"}, "FSSFFSFS"),
+    ],
+)
+def test_which_of_glm_5s_layers_have_an_indexer(keys, kinds, tmp_path):
+    config = json.loads((CONFIGS / "glm5.json").read_text()) | keys
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    layers = [Model.read(tmp_path, layer=layer) for layer in range(8)]
+    assert "".join("F" if one.index_heads else "S" for one in layers) == kinds
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", ["deepseek_r1_mxfp4.json", "deepseek_v32.json"])
+@pytest.mark.parametrize("config", ["deepseek_r1_mxfp4.json", "deepseek_v32.json", "glm5.json"])
 def test_a_rank_of_eight_matches_in_one_graph(config, request):
     require_gpu()
     options = [str(CONFIGS / config), "--tp=8", "--prompts", "3000", "62", "700"]

@@ -61,6 +61,11 @@ def test_ties_and_values_that_are_not_finite(values):
     assert_routes({"logits": logits[:, :128].bfloat16(), "topk": 8, "scoring": "softmax"})
 
 
+def test_sorted_logits_bring_the_most_candidates():
+    ramp = torch.linspace(-4, 4, 256)
+    assert_routes({"logits": torch.stack([ramp, -ramp]), "shared_experts": 1, **DEEPSEEK})
+
+
 def test_equal_logits_choose_the_first_experts():
     _, ids = call("moe_route", {"logits": torch.zeros(1, 256), "shared_experts": 1, **DEEPSEEK})
     assert ids.tolist() == [[*range(8), 256]]

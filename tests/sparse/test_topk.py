@@ -33,6 +33,7 @@ VALUES = {
     "cluster with outliers": lambda size: (1 + 1e-6 * torch.randn(size)) * 1e9 ** (ramp(size) == 7),
     "masked": lambda size: torch.randn(size).masked_fill(torch.rand(size) > 0.03, -torch.inf),
     "not finite": specials,
+    "mostly zero": lambda size: (torch.randn(size) - 1).relu() * torch.randn(size),
     "rising": ramp,
     "falling": lambda size: -ramp(size),
     "comb of splits": comb(256),

@@ -144,7 +144,7 @@ class Cutter {
     u32 highest = 0, negated = 0;  // Negated, the lowest word is the highest, and 0 stays 0.
     for (const u32 word : words) highest = larger(highest, word), negated = larger(negated, -word);
     extremes_[wave_index()] = u32x2{wave_max(highest), wave_max(negated)};
-    few_[thread_index() % kFew] = 0;
+    if (thread_index() < kFew) few_[thread_index()] = 0;
     sync_workgroup();
     const u32x2 theirs = extremes_[lane_index() % kWaves];
     const u32 low = -uniform(reduce_neighbours<kWaves>(theirs.y, Max()));
