@@ -68,26 +68,29 @@ def aiter_times(rows: int, lengths: list[int]) -> Iterator[float]:
             yield recording.estimate().microseconds
 
 
-def our_time(package: ModuleType, spec: MlaSpec, lengths: list[int]) -> float:
-    inputs = make_inputs(spec, [1] * len(lengths), [spec.max_q_len] * len(lengths))
+def our_time(package: ModuleType, spec: MlaSpec, lengths: list[int], queries: int) -> float:
+    inputs, slots = make_inputs(spec, [1] * len(lengths), [queries] * len(lengths)), sum(lengths)
+    for name in ("kv", "kv_scale") if spec.kv_dtype == "mxfp4" else ("kv",):
+        inputs[name] = inputs[name].new_empty(slots, *inputs[name].shape[1:])
     inputs |= {
-        "kv": inputs["kv"].new_empty(sum(lengths), 1, WIDTH),
         "kv_indptr": torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32),
-        "kv_indices": randn(sum(lengths)).argsort().int(),
+        "kv_indices": randn(slots).argsort().int(),
+        "max_q_len": queries,
     }
     return estimate(package, lambda: package.mla_decode(**inputs)).microseconds
 
 
-def generate(folder: Path, rows: int, q_dtype: str) -> tuple[ModuleType, MlaSpec]:
-    heads, queries, _ = KERNELS[rows]
-    (folder / "wide.toml").write_text(
-        f'family = "mla"\n[[kernel]]\nheads = {heads}\nmax_q_len = {queries}\n'
-        f'q_dtype = "{q_dtype}"\nkv_dtype = "fp8_e4m3"\n'
+def generate(parent: Path, spec: MlaSpec) -> ModuleType:
+    """A package with only this kernel, under its default plan."""
+    folder = parent / spec.name
+    folder.mkdir()
+    (folder / "mla.toml").write_text(
+        f'family = "mla"\n[[kernel]]\nheads = {spec.heads}\nmax_q_len = {spec.max_q_len}\n'
+        f'q_dtype = "{spec.q_dtype}"\nkv_dtype = "{spec.kv_dtype}"\n'
     )
     files, out = render(load_specs(folder)), folder / "generated"
     apply_changes(out, pending_changes(out, files))
-    spec = MlaSpec(heads=heads, max_q_len=queries, q_dtype=q_dtype, kv_dtype="fp8_e4m3")
-    return import_package(out), spec
+    return import_package(out)
 
 
 def main() -> None:
@@ -101,10 +104,15 @@ def main() -> None:
     print("rows  batch  kv_len  lengths      ours    aiter  / aiter")
     for rows in arguments.rows or KERNELS:
         with tempfile.TemporaryDirectory(prefix="wavesmith-") as folder:
-            package, spec = generate(Path(folder), rows, arguments.q_dtype)
+            heads, queries, _ = KERNELS[rows]
+            spec = MlaSpec(
+                heads=heads, max_q_len=queries, q_dtype=arguments.q_dtype, kv_dtype="fp8_e4m3"
+            )
+            package = generate(Path(folder), spec)
             for (batch, kv_len), ragged in itertools.product(BATCHES, (False, True)):
                 lengths = lengths_of(batch, kv_len, ragged)
-                ours, theirs = our_time(package, spec, lengths), min(aiter_times(rows, lengths))
+                ours = our_time(package, spec, lengths, queries)
+                theirs = min(aiter_times(rows, lengths))
                 ratios.append(ours / theirs)
                 print(
                     f"{rows:>4} {batch:>6} {kv_len:>7}  {'ragged' if ragged else 'equal':<8} "

@@ -4,9 +4,9 @@
 //
 //   1. Find its share of the batch's KV tiles, as a list of segments (attention/schedule.hpp).
 //   2. Run the main loop over each segment: QK, online softmax and PV (<target>/main_loop.hpp).
-//   3. Write a segment's rows to the output if it is a whole sweep, or else store them as a
-//   partial.
-//   4. Merge the partials, together with the workgroups that have the rest (attention/merge.hpp).
+//   3. Write a segment's rows to the output if it is a whole sweep, or else store a partial.
+//   4. Merge the partials, together with the workgroups that have the rest
+//   (attention/partials.hpp).
 #pragma once
 
 #include "problem.hpp"
@@ -31,7 +31,7 @@ template <class S>
 struct SharedStorage {
   MainLoopStorage<S> main_loop;
   MergeStorage merge;
-  ScheduleStorage schedule;
+  ScheduleStorage<S> schedule;
 };
 
 // Allocated as plain words, so that the S of every role gets the same memory.

@@ -5,7 +5,7 @@
 // each query, in *row groups* of 16, and read one copy of each KV tile.
 #pragma once
 
-#include "../_device/attention/merge.hpp"
+#include "../_device/attention/partials.hpp"
 #include "../_device/interface.hpp"
 #include "interface.hpp"
 
@@ -48,6 +48,7 @@ struct Tiling {
   int tile_tokens = kTileTokens;
   bool gangs = false;          // Whether the sweeps over a request run side by side.
   bool half_partials = false;  // Or else they are fp32.
+  int sweep_cost = 0;          // In tiles, of going on to another sweep.
   bool wide = false;           // Whether a wave's accumulators span all row groups.
 };
 
@@ -71,9 +72,9 @@ struct Shape : ScheduleDefaults {
   static constexpr int kThreads = kTiling.threads, kLdsBytes = kTiling.lds_bytes;
   static constexpr int kTileTokens = kTiling.tile_tokens, kCounterStride = mla::kCounterStride;
   static constexpr bool kGangs = kTiling.gangs, kHalfPartials = kTiling.half_partials;
-  // Tiles go by sooner in a gang, which memory does not hold up.
-  static constexpr int kSweepCost = !kTiling.wide ? 0 : kGangs ? 5 : 3;
-  static constexpr bool kAlignsShares = kTiling.wide;
+  static constexpr int kSweepCost = kTiling.sweep_cost;
+  static constexpr bool kAlignsShares = kSweepCost > 0;
+  static constexpr float kLargestValue = kKvDtype == Dtype::fp8_e4m3 ? 448 : 0;
   static constexpr int kPartialBytes =
       kSweepRows * (kHalfPartials ? 2 * kValueDim + 2 * kRowStatsBytes * kWavesPerRow
                                   : 4 * kValueDim + kRowStatsBytes);
@@ -129,7 +130,7 @@ struct Grid {
 
   template <class S>
   WS_DEVICE Place place() const {
-    return S::kGangs ? find_place<16>(workgroups<S>(), sizes >> 16) : find_place(sizes);
+    return S::kGangs ? find_place(workgroups<S>(), sizes >> 16) : find_place(sizes);
   }
 
   WS_DEVICE Workspace workspace(const Place& place) const {

@@ -29,6 +29,7 @@ SCALED_16, SCALED_32 = "v_mfma_scale_f32_16x16x128_f8f6f4", "v_mfma_scale_f32_32
 @case("v_mfma_f32_16x16x32_bf16", "ds_read_b64_tr_b16", dtype=BF16, mfma=16, block_k=64)
 @case("v_mfma_f32_16x16x32_f16", dtype=torch.float16, mfma=16, block_k=64)
 @case("v_mfma_f32_32x32x16_bf16", "buffer_load_dwordx4 lds", dtype=BF16, mfma=32, block_k=64)
+@case("v_mfma_f32_32x32x16_f16", dtype=torch.float16, mfma=32, block_k=64)
 @case("v_mfma_f32_16x16x32_fp8_fp8", "buffer_load_dword lds", dtype=FP8, mfma=16, block_k=32)
 @case("v_mfma_f32_32x32x16_fp8_fp8", "ds_read_b64_tr_b8", dtype=FP8, mfma=32, block_k=32)
 @case("v_mfma_f32_16x16x128_f8f6f4", "ds_read_b64_tr_b8", dtype=FP8, mfma=16, block_k=128)

@@ -1,7 +1,7 @@
 // An attention kernel that is not MLA, on _device/attention alone. Each of 3 heads has one channel
 // of query, a token has one channel of key and 64 of value, and pages hold 5 tokens.
 #include "../../templates/targets/gfx950.hpp"
-#include "../../templates/_device/attention/merge.hpp"
+#include "../../templates/_device/attention/gfx950/merge.hpp"
 
 namespace ws::attention {
 
@@ -27,7 +27,7 @@ struct Accumulators {
 };
 
 struct Storage {
-  ScheduleStorage schedule;
+  ScheduleStorage<S> schedule;
   MergeStorage merge;
 };
 

@@ -94,8 +94,8 @@ def test_a_merge_stays_divided_when_its_workgroups_cannot_all_run(
     generate_package, workgroups, dismisses
 ):
     package = generate_package(spec_text(FP8, workgroups=workgroups, least_tiles=1))
-    inputs = make_inputs(FP8, [64 * 300] + [1] * 4)
-    *_, (first,) = assert_accurate(package, inputs, per_workgroup=True)
+    inputs = make_inputs(FP8, [64 * 34] * 10)
+    *_, (first,) = assert_accurate(package, inputs, per_workgroup=True, order=1)
     assert any("cmpswap" in each.mnemonic for each in first.by_instruction) == dismisses
-    # Of the 5 to 10 MB of partials.
-    assert max(first.workgroup_bytes_read) < 500_000
+    # A request's partials are 300 or 600 kB, and a workgroup's tiles and queries up to 100.
+    assert max(first.workgroup_bytes_read) < 250_000

@@ -18,7 +18,8 @@ def is_needed(wait, kernel):
         return True
     if "vmcnt" in wait.text:
         # clang cannot count the copies, so its own waits for loads overlap each other.
-        return ours and next(file for file in files if file != "sync.hpp") == "main_loop.hpp"
+        caller = next((file for file in files if file != "sync.hpp"), None)
+        return ours and caller in ("main_loop.hpp", "ring.hpp")
     if ours:  # Before a barrier: it is needed if a write to LDS is still open.
         earlier = reversed(kernel.instructions[: kernel.instructions.index(wait)])
         still_open = itertools.takewhile(
@@ -32,11 +33,19 @@ def is_needed(wait, kernel):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kv_dtype, waves, paged",
-    [("fp8_e4m3", 8, False), ("fp8_e4m3", 8, True), ("fp8_e4m3", 4, False), ("mxfp4", 12, False)],
+    "heads, kv_dtype, waves, paged",
+    [
+        (16, "fp8_e4m3", 8, False),
+        (16, "fp8_e4m3", 8, True),
+        (16, "fp8_e4m3", 4, False),
+        (16, "mxfp4", 12, False),
+        (64, "fp8_e4m3", 8, True),  # The wide loop.
+    ],
 )
-def test_deleting_a_needed_wait_or_barrier_is_a_fault(generate_package, kv_dtype, waves, paged):
-    spec = variant(kv_dtype=kv_dtype)
+def test_deleting_a_needed_wait_or_barrier_is_a_fault(
+    generate_package, heads, kv_dtype, waves, paged
+):
+    spec = variant(heads=heads, kv_dtype=kv_dtype)
     package = generate_package(spec_text(spec, waves=waves, workgroups=3))
     inputs = make_inputs(spec, [70, 0, 800, 200], paged=paged)
     *_, (record,) = decode(package, inputs)

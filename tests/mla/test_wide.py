@@ -23,6 +23,7 @@ OTHERS = [
     variant(heads=16, max_q_len=2, kv_lora_rank=384, rope_dim=128, causal=False),
     variant(heads=9, max_q_len=3, kv_dtype="bf16", q_dtype="fp8_e4m3", sinks=True, uniform_q=True),
     variant(heads=64, kv_dtype="bf16", kv_lora_rank=256, strided_kv=True),
+    variant(heads=48, q_dtype="fp16", kv_dtype="fp16"),
 ]
 
 
@@ -40,6 +41,7 @@ def few_workgroups(generate_package):
         (variant(heads=17), {}, True),
         (variant(heads=64, sinks=True, out_dtype="fp16"), {}, True),
         (WIDE_BF16, {}, True),
+        (variant(heads=64, q_dtype="fp16", kv_dtype="fp16"), {}, True),
         (FP8, {}, False),
         (variant(heads=64, q_dtype="fp16"), {}, False),
         (variant(heads=64, kv_dtype="mxfp4"), {}, False),
@@ -109,11 +111,11 @@ def test_a_request_keeps_its_bits_in_an_invariant_batch(few_workgroups, spec):
     assert torch.equal(alone, together[:2])
 
 
-@pytest.mark.parametrize("lengths", [[130] * 70, [130] * 69 + [400], [1100, 70, 300]])
+@pytest.mark.parametrize("lengths", [[130] * 69 + [70], [130] * 69 + [1500], [1100, 70, 300]])
 def test_where_workgroups_abound_none_takes_two_requests(machine, lengths):
-    """Equal lengths are aligned in any batch, and others in one of up to 64 requests."""
+    """Beyond 64 requests that takes similar lengths."""
     inputs = make_inputs(variant(heads=32), lengths, paged=True)
-    if machine.target != "gfx950" or (len(lengths) > 64 and len(set(lengths)) > 1):
+    if machine.target != "gfx950" or max(lengths) == 1500:
         assert_accurate(generated, inputs)
         return
     *_, (record,) = assert_accurate(generated, inputs, per_workgroup=True)

@@ -184,6 +184,14 @@ PROBE_BODY(release_and_acquire,
   return result;
 )
 
+// The second half of each workgroup ends early, and the barrier does not wait for it.
+PROBE_BODY(end_wave,
+  if (uniform(thread_index()) >= 64) end_wave();
+  sync_workgroup();
+  memory[i] = a;
+  return 0u;
+)
+
 // These steer the compiler or the schedule, and change no value.
 PROBE_BODY(hints,
   u32 value = a;

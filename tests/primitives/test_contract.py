@@ -245,6 +245,11 @@ def test_past_a_buffers_end_loads_give_zero_and_stores_vanish(probe):
     assert_array_equal(probe.memory.view(np.uint16), np.r_[A[:800] & 0xFF, [0] * (4 * COUNT - 800)])
 
 
+def test_a_wave_can_end_early(probe):
+    probe("end_wave")
+    assert_array_equal(probe.memory[:COUNT], np.where(INDEX % THREADS < 64, A, 0))
+
+
 def test_counters_between_workgroups(probe):
     probe("add_to_counter")
     assert_array_equal(probe.memory[:4], np.bincount(INDEX % 3, A, 4) % 2**32)

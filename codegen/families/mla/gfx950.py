@@ -37,6 +37,10 @@ class Gfx950Tiling(Tiling):
         return self.spec.heads * self.spec.max_q_len > self.row_groups * GROUP_ROWS
 
     @property
+    def sweep_cost(self) -> int:
+        return 2
+
+    @property
     def half_partials(self) -> bool:
         """They would round as coarsely as a float16 output does."""
         in_pairs = self.spec.kv_lora_rank % (32 * self.waves_per_row) == 0
@@ -85,14 +89,15 @@ class Gfx950Tiling(Tiling):
 
 
 class WideTiling(Gfx950Tiling):
-    """For more than 16 rows over an FP8 or bf16 cache. `mla/gfx950/wide/` has the terms."""
+    """For more than 16 rows over any cache but MXFP4. `mla/gfx950/wide/` has the terms."""
 
     @classmethod
     def propose(cls, spec: MlaSpec, target: Target, hints: MlaHints) -> Tiling | None:
         """The only tiling of its kind, if the shape suits it and the hints agree."""
         needed = ceil_div(spec.heads * spec.max_q_len, GROUP_ROWS)
         groups = hints.row_groups or (4 if needed > 2 else needed)
-        suits = groups > 1 and spec.kv_dtype in ("fp8_e4m3", "bf16") and spec.q_dtype != "fp16"
+        suits = groups > 1 and spec.kv_dtype != "mxfp4"
+        suits &= spec.q_dtype != "fp16" or spec.kv_dtype == "fp16"  # Three terms would not fit.
         suits &= spec.kv_lora_rank % 128 == 0 and spec.rope_dim % _PIECE_BYTES == 0
         suits &= spec.kv_lora_rank <= 512 and spec.width <= 576
         agrees = hints.waves in (None, 8) and hints.stages in (None, cls.MOST_STAGES)
@@ -111,8 +116,13 @@ class WideTiling(Gfx950Tiling):
         return TILE_TOKENS * self.spec.width // self.spec.token_bytes
 
     @property
+    def sweep_cost(self) -> int:
+        """Tiles go by sooner in a gang, which memory does not hold up."""
+        return 5 if self.gangs else 3
+
+    @property
     def main_loop(self) -> str:
-        return "wide/bf16.hpp" if self.spec.kv_dtype == "bf16" else "wide/fp8.hpp"
+        return "wide/fp8.hpp" if self.spec.kv_dtype == "fp8_e4m3" else "wide/bf16.hpp"
 
     @property
     def extras(self) -> dict[str, int]:
@@ -121,7 +131,7 @@ class WideTiling(Gfx950Tiling):
     @property
     def footprint(self) -> Footprint:
         spec, rows = self.spec, self.row_groups * GROUP_ROWS
-        if spec.kv_dtype == "bf16":
+        if spec.kv_dtype != "fp8_e4m3":
             handoff, query_bytes, query = 2 * self.tile_tokens + 20, 2 * spec.width, spec.width // 8
         else:
             terms = 2 if spec.q_dtype == "bf16" else 1

@@ -63,6 +63,11 @@ class Tiling(ABC):
         return False
 
     @property
+    def sweep_cost(self) -> int:
+        """In tiles, of going on to another sweep. With any, the schedule tries to avoid that."""
+        return 0
+
+    @property
     def tile_tokens(self) -> int:
         return TILE_TOKENS
 
@@ -74,6 +79,7 @@ class Tiling(ABC):
     def extras(self) -> dict[str, int]:
         """The members of the C++ `Tiling` that differ from their defaults."""
         defaults = {"tile_tokens": TILE_TOKENS, "gangs": False, "half_partials": False}
+        defaults |= {"sweep_cost": 0}
         return {key: getattr(self, key) for key in defaults if getattr(self, key) != defaults[key]}
 
     @property
@@ -83,7 +89,7 @@ class Tiling(ABC):
     @property
     def attention_bytes(self) -> int:
         """The LDS of `MergeStorage` and `ScheduleStorage`."""
-        return 48 + 4 * self.target.wave_lanes
+        return 48 + 4 * self.target.wave_lanes + (16 if self.sweep_cost else 0)
 
     def objections(self) -> Iterator[Objection]:
         multiple = self.waves_per_row * (32 if self.spec.kv_dtype == "mxfp4" else 16)

@@ -32,6 +32,7 @@ struct RowResult {
   f32x4 quads[kQuads];
   RowStats stats;
   float factor;
+  float divisor;  // No quad is over this times the largest value.
 };
 
 // `row` gives the lane's `quad(n)` of PV, and the `divisor()`: the row sum, at the scale of the
@@ -40,7 +41,8 @@ template <class S, class Row>
 WS_DEVICE RowResult<S> normalise(const Row& row, RowStats stats, float poison, float value_scale) {
   RowResult<S> result;
   result.stats = {stats.max, stats.sum + poison};
-  result.factor = result.stats.guard(value_scale * fast_reciprocal(row.divisor()));
+  result.divisor = row.divisor();
+  result.factor = result.stats.guard(value_scale * fast_reciprocal(result.divisor));
 #pragma unroll
   for (int quad = 0; quad < result.kQuads; ++quad) result.quads[quad] = row.quad(quad);
   return result;

@@ -20,10 +20,11 @@ struct ScheduleDefaults {
   // prologue that a share pays for if it goes on to the next sweep.
   static constexpr int kSweepCost = 0;
 
-  // Whether to try for shares that never go on to another sweep. The search lengthens the start.
+  // Whether to try for shares that never go on to another sweep.
   static constexpr bool kAlignsShares = false;
 
-  static constexpr bool kHalfPartials = false;  // See partials.hpp.
+  static constexpr bool kHalfPartials = false;  // See gfx950/merge.hpp.
+  static constexpr float kLargestValue = 0;  // Of the cache's format, if that bounds them closely.
 };
 
 // A *gang* is several workgroups of one rank, whose members take each request's sweeps in turn.
@@ -39,9 +40,8 @@ struct Place {
 
 // Neighbours share an XCD. So they find each other's partials in their own L2, and a gang's members
 // each other's KV tiles. Workgroups that are left over get a rank past the last, and no work.
-template <u32 kNeighbours = 8>
 WS_DEVICE Place find_place(u32 workgroups, u32 gang_size = 1) {
-  const u32 index = xcd_swizzled_in_runs<kNeighbours>(workgroups);
+  const u32 index = xcd_swizzled_in_runs<8>(workgroups);
   return {index / gang_size, workgroups / gang_size, index % gang_size, gang_size};
 }
 
@@ -56,39 +56,50 @@ struct alignas(16) SplitSweep {
   }
 };
 
-// In LDS, for a batch with more requests than a wave has lanes: the tiles in each run of requests.
-using ScheduleStorage = int[kWaveLanes];
+// In LDS, for a batch with more requests than a wave has lanes: the tiles in each run of requests,
+// and for aligning, those of the longest request that each of four waves has seen.
+template <class S>
+using ScheduleStorage = int[kWaveLanes + 4 * S::kAlignsShares];
 
 template <class S>
 class Schedule {
  public:
   // No KV load can start before this returns, so the usual batch, with a lane for each request,
   // takes one trip to memory and a prefix sum. `meanwhile` runs during that trip.
-  WS_DEVICE Schedule(const Batch& batch, const Place& place, ScheduleStorage& run_tiles,
+  WS_DEVICE Schedule(const Batch& batch, const Place& place, ScheduleStorage<S>& run_tiles,
                      auto meanwhile)
       : batch_(batch), place_(place) {
-    const Bounds<S> bounds = bounds_of(lane_index());
+    // Of a larger batch, this brings the first few hundred requests to the cache.
+    const bool ahead = kAligns && batch.requests > kWaveLanes;
+    const Bounds<S> bounds = bounds_of(ahead ? thread_index() : lane_index());
     // 2^31 / ranks, worked out while the loads are in flight. It is rounded up, so that the
     // shares never fall short of the total.
     u32 reciprocal = ceil_div(1u << 31, place.ranks);
     load_argument(reciprocal);
     meanwhile();
     keep_order();
+    const auto share_of = [&](int total) {
+      const u32 last = larger(total, 1) - 1;
+      return larger(u32(u64(2 * last) * reciprocal >> 32) + 1, least_share(total));
+    };
     const auto take_share = [&](int total) {
       total -= S::kSweepCost;  // Nothing follows the last sweep.
-      const u32 last = larger(total, 1) - 1;
-      share_ = larger(u32(u64(2 * last) * reciprocal >> 32) + 1, least_share(total));
+      share_ = share_of(total);
       position_ = place.rank * share_;
       end_ = smaller(position_ + int(share_), total);
     };
     Scan scan;
     // An unsplit batch counts as a large one, by its sign bit.
     if (u32(batch.requests | batch.signed_q_len >> 31) <= kWaveLanes) [[likely]] {
-      scan = Scan(*this, Request<S>(batch, bounds), 0);
-      take_share(scan.end());
-      if constexpr (S::kAlignsShares) try_aligning(scan, reciprocal);
+      if constexpr (kAligns) {
+        scan = align(Request<S>(batch, pinned(bounds)), share_of);
+      } else {
+        scan = Scan(*this, Request<S>(batch, bounds), 0);
+        take_share(scan.end());
+      }
     } else {
-      scan = find_scan(run_tiles, Request<S>(batch, bounds).in_lane(0), take_share);
+      if constexpr (kAligns) pinned(bounds);
+      scan = find_scan(run_tiles, take_share);
     }
 
     const int lane = count_lanes(scan.ends <= position_) % kWaveLanes;
@@ -100,8 +111,9 @@ class Schedule {
     if (offset >= stretch) [[unlikely]]
       sweep = offset / stretch;
     enter(request, first_row() + sweep * row_stride(), offset - sweep * stretch, 0);
-    if (alignment_ > 0 && !done()) end_ = position_ + segment_.tiles;
-    if (S::kSweepCost > 0 && !done() && segment_.tiles <= 0) advance();  // It starts in a gap.
+    if (alignment_ > 0) end_ = smaller(end_, position_ + segment_.tiles);
+    if (S::kSweepCost > 0 && !done() && segment_.tiles <= 0) [[unlikely]]
+      advance();  // It starts in a gap.
     pin(share_);  // Into a vector register, since the main loop is short of scalar ones.
   }
 
@@ -131,6 +143,9 @@ class Schedule {
   }
 
  private:
+  static constexpr bool kAligns = S::kAlignsShares;
+  static constexpr u32 kMostAligned = 1 << 20;  // Tiles.
+
   // A request in each lane, from `index_` on, and its stretch of the line of tiles.
   struct Scan {
     Request<S> request;
@@ -140,7 +155,10 @@ class Schedule {
     Scan() = default;
 
     WS_DEVICE Scan(const Schedule& schedule, const Request<S>& request, int start)
-        : request(request), stretch(schedule.stretch_of(request)) {
+        : Scan(schedule, request, start, schedule.stretch_of(request)) {}
+
+    WS_DEVICE Scan(const Schedule& schedule, const Request<S>& request, int start, int stretch)
+        : request(request), stretch(stretch) {
       const int work = stretch * schedule.sweeps_of(request, schedule.index_ + lane_index());
       ends = start + prefix_sum(work), starts = ends - work;
     }
@@ -156,71 +174,82 @@ class Schedule {
   };
 
   // The merge takes longer with each partial, so shares grow to two or four tiles wherever the
-  // mean request still splits 32 ways.
+  // mean request still splits 32 ways, or 64 if its partials are small.
   WS_DEVICE u32 least_share(u32 total) const {
+    constexpr u32 kLong = kAligns && S::kSweepRows == 16 ? 256 : 128;
     const u32 requests = batch_.requests;
-    const u32 quickest = total / 128 >= requests ? 4 : total / 64 >= requests ? 2 : 1;
+    const u32 quickest = total / kLong >= requests ? 4 : total / 64 >= requests ? 2 : 1;
     return larger<u32>(quickest, S::kLeastTiles);
   }
 
   // Where there are ranks enough, each sweep rather gets whole shares of its own, of which the last
-  // may be short. Then no workgroup has a second segment. It is worth a tile more in each share.
-  WS_DEVICE void try_aligning(Scan& scan, u32 reciprocal) {
-    if (batch_.requests > place_.ranks) return;
-    const u32 tiles = larger(scan.end() - S::kSweepCost * batch_.requests, 1);
-    const u32 least = larger(u32(u64(2 * (tiles - 1)) * reciprocal >> 32) + 1, least_share(tiles));
+  // may be short. Then no workgroup has a second segment. That is worth kSweepCost more tiles
+  // in each share, unless partials are small.
+  WS_DEVICE Scan align(const Request<S>& requests, auto share_of) {
+    Scan scan(*this, requests, 0, requests.tiles());
+    const u32 tiles = scan.end();
+    alignment_ = share_ = share_of(tiles);
+    if (ballot(aligned(scan.stretch) != scan.stretch) || tiles > kMostAligned) [[unlikely]] {
+      const u32 gaps = S::kSweepCost * (batch_.requests - 1);
+      const u32 none = share_of(tiles + gaps) + (S::kSweepRows > 16 ? S::kSweepCost : 0) + 1;
+      u32 fits = none;  // A bisection, which tries the least share first.
 #pragma unroll 1
-    for (alignment_ = least; alignment_ <= share_ + 1; ++alignment_) {
-      const Scan aligned(*this, scan.request, 0);
-      if (aligned.end() > alignment_ * place_.ranks) continue;
-      scan = aligned;
-      return take_aligned_share(aligned.end());
+      for (u32 least = share_; least < fits; alignment_ = (least + fits) / 2) {
+        const bool enough =
+            Scan(*this, requests, 0, aligned(scan.stretch)).end() <= alignment_ * place_.ranks;
+        enough ? fits = alignment_ : least = alignment_ + 1;
+      }
+      alignment_ = fits < none && tiles <= kMostAligned ? fits : 0;
+      scan = Scan(*this, requests, 0);
+      share_ = alignment_ > 0 ? alignment_ : share_of(scan.end() - S::kSweepCost);
     }
-    alignment_ = 0;
+    position_ = place_.rank * share_;
+    end_ = smaller(position_ + int(share_), scan.end() - (alignment_ > 0 ? 0 : S::kSweepCost));
+    return scan;
   }
 
-  // The same, for a large batch in which each request has one sweep of `tiles`.
-  WS_DEVICE bool try_aligning_equals(u32 tiles) {
-    const u32 share = larger(ceil_div(tiles, place_.ranks / batch_.requests), S::kLeastTiles + 0u);
-    if (share > share_ + 1) return false;
-    const u32 shares = ceil_div(tiles, share);
-    alignment_ = share, index_ = place_.rank / shares;
-    take_aligned_share(batch_.requests * shares * share);
-    return true;
-  }
-
-  WS_DEVICE void take_aligned_share(int total) {
-    share_ = alignment_, position_ = place_.rank * share_;
-    end_ = smaller(position_ + int(share_), total);
+  // The same, for a large batch. Each request gets equally many shares, which the longest fills.
+  // Returns a request's stretch, or zero if that is not worth it.
+  WS_DEVICE int align_to_longest(u32 tiles) {
+    const u32 shares = uniform(quotient(place_.ranks, batch_.requests));
+    const u32 share = larger<u32>(uniform(quotient(tiles - 1, shares)) + 1, S::kLeastTiles);
+    if (share > share_ + S::kSweepCost) return 0;
+    alignment_ = share_ = share, position_ = place_.rank * share;
+    index_ = uniform(quotient(place_.rank, shares));
+    end_ = smaller<int>(position_ + share, batch_.requests * shares * share);
+    return shares * share;
   }
 
   // For a larger or unsplit batch. A lane first stands for a run of requests, which four threads
   // add up; then the run in which the share starts is searched, a scan at a time.
-  WS_DEVICE Scan find_scan(ScheduleStorage& run_tiles, const Request<S>& first, auto take_share) {
+  WS_DEVICE Scan find_scan(ScheduleStorage<S>& run_tiles, auto take_share) {
     constexpr int kThreads = 4;  // For each run.
-    constexpr int kUnequal = S::kAlignsShares ? 1 << 31 : 0;
     const int each = ceil_div(batch_.requests, kThreads * kWaveLanes), run = kThreads * each;
     if (wave_index() < kThreads) {
       int work = 0;
-      bool equal = true;
+      u32 longest = 0;
 #pragma unroll 1
       for (int n = 0, index = thread_index() * each; n < each; ++n, ++index) {
         const Request<S> request(batch_, bounds_of(index));
         work += stretch_of(request) * sweeps_of(request, index);
-        equal &= (request.tiles() == first.tiles()) & (sweeps_of(request, 0) == 1);
+        longest = larger<u32>(longest, sweeps_of(request, 0) == 1 ? request.tiles() : kMostAligned);
       }
       work = reduce_neighbours<kThreads>(work, [](int a, int b) { return a + b; });
-      if (S::kAlignsShares && ballot(!equal)) work |= kUnequal;
       if (thread_index() % kThreads == 0) run_tiles[thread_index() / kThreads] = work;
+      if constexpr (kAligns) run_tiles[kWaveLanes + wave_index()] = wave_max(longest);
     }
     sync_workgroup();
-    const int marked = run_tiles[lane_index()], work = marked & ~kUnequal;
-    const int ends = prefix_sum(work);
+    const int work = run_tiles[lane_index()], ends = prefix_sum(work);
     take_share(read_lane(ends, kWaveLanes - 1));
     const auto requests = [&] { return Request<S>(batch_, bounds_of(index_ + lane_index())); };
-    if (S::kAlignsShares && !ballot(marked < 0) && !batch_.unsplit() &&
-        batch_.requests <= place_.ranks && try_aligning_equals(first.tiles())) {
-      return Scan(*this, requests(), index_ * stretch_of(first));
+    if constexpr (kAligns) {
+      const int* by_wave = run_tiles + kWaveLanes;
+      const int longest =
+          uniform(larger(larger(by_wave[0], by_wave[1]), larger(by_wave[2], by_wave[3])));
+      if (longest < kMostAligned && !batch_.unsplit() && batch_.requests <= place_.ranks) {
+        const int stretch = align_to_longest(longest);
+        if (stretch > 0) return Scan(*this, requests(), index_ * stretch, stretch);
+      }
     }
 
     const auto scan_at = [&](int position) {
@@ -246,13 +275,23 @@ class Schedule {
                 smaller(request.tiles() - first_tile, end_ - position_), earlier};
   }
 
+  // Or clang hoists the wait for them above `meanwhile`, and drops loads that only fill the cache.
+  static WS_DEVICE Bounds<S> pinned(Bounds<S> bounds) {
+    pin(bounds.q_begin), pin(bounds.q_end), pin(bounds.kv_begin), pin(bounds.kv_end);
+    return bounds;
+  }
+
   // Past its end the batch repeats its last request, without work.
   WS_DEVICE Bounds<S> bounds_of(int index) const {
     return {batch_, u32(smaller(index, batch_.requests - 1))};
   }
+  // Quicker than a division of integers, and exact up to kMostAligned.
+  static WS_DEVICE u32 quotient(u32 a, u32 b) { return (float(a) + 0.5f) * fast_reciprocal(b); }
+  WS_DEVICE int aligned(u32 tiles) const {
+    return (quotient(tiles - 1, alignment_) + 1) * alignment_;
+  }
   WS_DEVICE int stretch_of(const Request<S>& request) const {
-    if (alignment_ > 0) return ceil_div(request.tiles(), alignment_) * alignment_;
-    return request.tiles() + S::kSweepCost;
+    return alignment_ > 0 ? aligned(request.tiles()) : request.tiles() + S::kSweepCost;
   }
   WS_DEVICE int sweeps_of(const Request<S>& request, int index) const {
     // Where the member has no sweep, the numerator is negative, but by less than the stride.

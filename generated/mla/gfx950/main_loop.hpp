@@ -168,7 +168,8 @@ struct MainLoop {
     tiles.producer.request_pages(storage.pages);  // First: FP8 queries are awaited as they load.
     const QueryLoader<S> loader(queries, segment);
     tiles.producer.wait_for_pages();
-    if (S::kSpecialised) sync_workgroup();  // Keeps the queries' loads ahead of the tiles'.
+    // Keeps the queries' loads ahead of the tiles', unless the wait for pages does.
+    if (S::kSpecialised && kLayout == kContiguous) sync_workgroup();
     tiles.template fill<0, tiles.kEarly>();
     keep_order();
     return loader;

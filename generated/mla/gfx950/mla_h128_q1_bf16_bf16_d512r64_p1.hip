@@ -9,8 +9,8 @@ namespace ws::mla::mla_h128_q1_bf16_bf16_d512r64_p1 {
 constexpr Problem kProblem{.heads = 128, .q_dtype = Dtype::bf16, .kv_dtype = Dtype::bf16,
     .page_size = 1, .kv_lora_rank = 512, .rope_dim = 64};
 constexpr Tiling kTiling{.row_groups = 4, .waves = 8, .stages = 4, .least_tiles = 1,
-    .waves_per_row = 4, .threads = 512, .lds_bytes = 155184,
-    .tile_tokens = 32, .gangs = true, .half_partials = true, .wide = true};
+    .waves_per_row = 4, .threads = 512, .lds_bytes = 155200,
+    .tile_tokens = 32, .gangs = true, .half_partials = true, .sweep_cost = 5, .wide = true};
 WS_KERNEL(kTiling.threads) mla_h128_q1_bf16_bf16_d512r64_p1_contiguous(
     const int* qo_indptr, const int* kv_indptr, const int* last_page_lens, int requests, int tokens,
     int max_q_len, int listed_pages, u32 workgroups, float sm_scale, const u8* q, i64 token_pitch,

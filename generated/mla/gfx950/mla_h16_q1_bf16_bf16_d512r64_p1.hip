@@ -13,8 +13,8 @@ namespace ws::mla::mla_h16_q1_bf16_bf16_d512r64_p1 {
 constexpr Problem kProblem{.heads = 16, .q_dtype = Dtype::bf16, .kv_dtype = Dtype::bf16,
     .page_size = 1, .kv_lora_rank = 512, .rope_dim = 64};
 constexpr Tiling kTiling{.row_groups = 1, .waves = 4, .stages = 2, .least_tiles = 1,
-    .waves_per_row = 4, .threads = 256, .lds_bytes = 151344,
-    .half_partials = true};
+    .waves_per_row = 4, .threads = 256, .lds_bytes = 151360,
+    .half_partials = true, .sweep_cost = 2};
 WS_KERNEL(kTiling.threads) mla_h16_q1_bf16_bf16_d512r64_p1_contiguous(
     const int* qo_indptr, const int* kv_indptr, const int* last_page_lens, int requests, int tokens,
     int max_q_len, int listed_pages, u32 workgroups, float sm_scale, const u8* q, i64 token_pitch,

@@ -11,8 +11,8 @@ constexpr Problem kProblem{.heads = 8, .q_dtype = Dtype::bf16, .kv_dtype = Dtype
     .causal = true, .sinks = false, .split_q = true, .uniform_q = true,
     .strided_kv = false, .page_table = false};
 constexpr Tiling kTiling{.row_groups = 1, .waves = 4, .stages = 2, .least_tiles = 1,
-    .waves_per_row = 4, .threads = 256, .lds_bytes = 151344,
-    .half_partials = true};
+    .waves_per_row = 4, .threads = 256, .lds_bytes = 151360,
+    .half_partials = true, .sweep_cost = 2};
 }  // namespace ws::mla::mla_h8_q1_bf16_bf16_d512r64_p1_split_uniform
 #define WS_NAME mla_h8_q1_bf16_bf16_d512r64_p1_split_uniform
 #include "entries/options.hpp"

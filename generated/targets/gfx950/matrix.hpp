@@ -39,6 +39,12 @@ WS_DEVICE f32x16 mfma_f32_32x32x16_bf16(u32x4 a, u32x4 b, f32x16 c) {
                                                  0, 0);
 }
 
+WS_YIELDS WS_DEVICE f32x16 mfma_f32_32x32x16_f16(u32x4 a, u32x4 b, f32x16 c) {
+  using Operand = Vector<_Float16, 8>;
+  return __builtin_amdgcn_mfma_f32_32x32x16_f16(bit_cast<Operand>(a), bit_cast<Operand>(b), c, 0, 0,
+                                                0);
+}
+
 // Call this after each MFMA of a chain on one accumulator; the wave would stall there anyway. clang
 // may move the accumulator to partly overlapping registers between MFMAs, and the ISA does not say
 // that an overlap with the MFMA before last is safe. The s_nop puts that one out of range. kPasses

@@ -2,9 +2,10 @@
 //
 // Some may be unable to start until others end, since another kernel holds compute units. So when
 // arrivals stall, a waiting member *dismisses* the earliest arrivals, as many as are missing. They
-// end at once, and those who stay divide the whole merge between them.
+// end at once, and those who stay divide the whole merge between them. Where few mergers suffice,
+// the earliest arrivals are *excused*: dismissed from the start.
 //
-// One counter in global memory has the number dismissed in its high half. Its low half counts the
+// One counter in global memory has the further dismissals in its high half. Its low half counts the
 // arrivals, and then the departures of those who stayed; the last departure leaves it zero.
 #pragma once
 
@@ -18,7 +19,8 @@ struct alignas(4) MergeRole {
 // For one thread of each workgroup.
 class SplitBarrier {
  public:
-  WS_DEVICE SplitBarrier(u32* counter, u32 members) : counter_(counter), members_(members) {}
+  WS_DEVICE SplitBarrier(u32* counter, u32 members, u32 excused = 0)
+      : counter_(counter), members_(members), excused_(excused) {}
 
   WS_DEVICE void arrive() {
     ticket_ = release_and_add(counter_, 1);
@@ -46,10 +48,13 @@ class SplitBarrier {
     return {u16(ticket_ - dismissed()), u16(stays() ? members_ - dismissed() : 0)};
   }
 
+  // Atomics on one word serialise, so the merge's loads get kCycles to go first.
+  template <int kCycles>
   WS_DEVICE void leave() const {
     if (!stays()) return;
-    let_others_load<512>();  // Atomics on one word serialise; the merge's loads should go first.
-    increment_or_reset(counter_, dismissed() * (kDismissal - 1) + 2 * members_ - 1);
+    let_others_load<kCycles>();
+    increment_or_reset(counter_,
+                       seen_ / kDismissal * (kDismissal - 1) + 2 * members_ - 1 - excused_);
   }
 
  private:
@@ -57,18 +62,19 @@ class SplitBarrier {
   static constexpr u32 kLeastPolls = 4, kSpinLimit = 256;  // Each is a trip to L2 or beyond.
 
   WS_DEVICE u32 arrivals() const { return seen_ % kDismissal; }
-  WS_DEVICE u32 dismissed() const { return seen_ / kDismissal; }
+  WS_DEVICE u32 dismissed() const { return excused_ + seen_ / kDismissal; }
 
   // Only a dismissed member can find that the counter is already zero again.
   WS_DEVICE bool stays() const { return (ticket_ >= dismissed()) & (seen_ != 0); }
 
   // It fails if anyone has arrived meanwhile, so the number is final once all have.
   WS_DEVICE void dismiss(u32 total) const {
-    compare_and_swap(counter_, seen_, smaller(total, arrivals()) * kDismissal + arrivals());
+    compare_and_swap(counter_, seen_,
+                     (smaller(total, arrivals()) - excused_) * kDismissal + arrivals());
   }
 
   u32* const counter_;
-  const u32 members_;
+  const u32 members_, excused_;
   u32 ticket_ = 0;  // The members that arrived before this one.
   u32 seen_ = 0;    // The counter at the latest poll.
 };

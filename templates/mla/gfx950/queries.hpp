@@ -57,9 +57,13 @@ struct Query {
     for (int n = 0; n < kMfmas; ++n) fragments[n] = fragment(storage.rows, n);
   }
 
+  WS_DEVICE f32x4 product(u32x4 keys, int n, f32x4 acc) const {
+    if constexpr (S::kKvDtype == Dtype::fp16) return mfma_f32_16x16x32_f16(keys, fragments[n], acc);
+    else return mfma_f32_16x16x32_bf16(keys, fragments[n], acc);
+  }
+
   WS_DEVICE f32x4 multiply(u32x4 keys, u32 /* key_scale */, int n, f32x4 acc) const {
-    if constexpr (S::kKvDtype == Dtype::fp16) acc = mfma_f32_16x16x32_f16(keys, fragments[n], acc);
-    else acc = mfma_f32_16x16x32_bf16(keys, fragments[n], acc);
+    acc = product(keys, n, acc);
     space_chain<4>();
     return acc;
   }

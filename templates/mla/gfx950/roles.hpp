@@ -5,6 +5,7 @@
 // compute PV. Of eight waves the PV waves are also the producers; twelve have four that only load.
 #pragma once
 
+#include "../../_device/attention/gfx950/merge.hpp"
 #include "../decode.hpp"
 
 namespace ws::mla {

@@ -9,6 +9,7 @@
 // tile's latency low, which is what decides the time of a short call.
 #pragma once
 
+#include "../../_device/attention/sm_90/merge.hpp"
 #include "../decode.hpp"
 #include "producer.hpp"
 #include "scores.hpp"

@@ -17,6 +17,7 @@ constexpr int kMirror = 0x140;
 constexpr int kHalfMirror = 0x141;
 constexpr int kBroadcast15 = 0x142;
 constexpr int kBroadcast31 = 0x143;
+constexpr int kBroadcast = 0x150;  // row_newbcast, plus the lane of the row
 
 // Lanes with no source lane, and rows outside `kRows`, get zero.
 template <int kControl, int kRows = 0xF, class T>

@@ -78,11 +78,12 @@ WS_DEVICE u32 acquire(const u32* counter) {
 // An atomic addition that orders nothing, on either target.
 WS_DEVICE void add_to_counter(u32* counter, u32 amount) { release_and_add(counter, amount); }
 
-// These two order nothing either. A counter that has reached `last` becomes zero instead.
-WS_DEVICE void increment_or_reset(u32* counter, u32 last) {
-  __builtin_amdgcn_atomic_inc32(counter, last, __ATOMIC_RELAXED, "agent");
+// A counter that has reached `last` becomes zero instead. Otherwise it is like `release_and_add`.
+WS_DEVICE u32 increment_or_reset(u32* counter, u32 last) {
+  return __builtin_amdgcn_atomic_inc32(counter, last, __ATOMIC_RELAXED, "agent");
 }
 
+// It orders nothing.
 WS_YIELDS WS_DEVICE void compare_and_swap(u32* counter, u32 old, u32 value) {
   __hip_atomic_compare_exchange_strong(counter, &old, value, __ATOMIC_RELAXED, __ATOMIC_RELAXED,
                                        __HIP_MEMORY_SCOPE_AGENT);
@@ -96,6 +97,9 @@ WS_DEVICE void let_others_load() {
   __builtin_amdgcn_s_sleep(kCycles / 64);
   keep_order();
 }
+
+// Exits the wave. Barriers no longer wait for it.
+WS_YIELDS WS_DEVICE void end_wave() { __builtin_amdgcn_endpgm(); }
 
 // These do nothing: gfx950 has no programmatic dependent launch.
 WS_DEVICE void allow_next_launch() {}

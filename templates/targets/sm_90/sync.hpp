@@ -110,7 +110,7 @@ WS_DEVICE u32 acquire(const u32* counter) {
 }
 
 WS_DEVICE void add_to_counter(u32* counter, u32 amount) { atomicAdd(counter, amount); }
-WS_DEVICE void increment_or_reset(u32* counter, u32 last) { atomicInc(counter, last); }
+WS_DEVICE u32 increment_or_reset(u32* counter, u32 last) { return atomicInc(counter, last); }
 WS_YIELDS WS_DEVICE void compare_and_swap(u32* counter, u32 old, u32 value) {
   atomicCAS(counter, old, value);
 }

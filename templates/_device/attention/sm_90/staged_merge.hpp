@@ -5,7 +5,7 @@
 // keep far more in flight than loads to registers. The sums are fp32.
 #pragma once
 
-#include "../merge.hpp"
+#include "merge.hpp"
 
 namespace ws::attention {
 

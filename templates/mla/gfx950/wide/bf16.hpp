@@ -1,4 +1,4 @@
-// The wide main loop's arithmetic on a bf16 cache, whose tiles have 32 tokens.
+// The wide main loop's arithmetic on a bf16 or float16 cache, whose tiles have 32 tokens.
 //
 // A QK wave has one row group's queries and takes the whole tile, with the 16x16x32 MFMA. So it
 // knows the row maximum, and its probabilities need no further scale. PV uses 32x32x16.
@@ -20,6 +20,9 @@ template <class S>
 class ScoreWave {
   static constexpr int kSteps = Query<S>::kMfmas, kStepsAhead = smaller(6, kSteps);
   static constexpr float kHeadroom = 8;  // The row maximum overshoots, to make rescaling rare.
+  // Float16 probabilities rise by 2^kBoost, which keeps faint ones in range.
+  static constexpr int kBoost = S::kKvDtype == Dtype::fp16 ? 15 : 0;
+  using Floats = dtypes::Floats<S::kRunDtype>;
 
  public:
   struct Products {
@@ -49,7 +52,7 @@ class ScoreWave {
 #pragma unroll
       for (int n = 0; n < 2; ++n) {
         f32x4& acc = products.subtiles[n];
-        acc = mfma_f32_16x16x32_bf16(keys[step][n], query_.fragments[step], acc);
+        acc = query_.product(keys[step][n], step, acc);
       }
       keep_order();
       if (step + kStepsAhead < kSteps) read(step + kStepsAhead);  // These space the chains too.
@@ -79,15 +82,17 @@ class ScoreWave {
       const float max = top > max_ ? top + kHeadroom : max_, factor = fast_exp2(max_ - max);
       max_ = max, sum_ *= factor, divisor_ *= factor;
     }
-    const f32x8 p = fast_exp2(scores - max_);
-    const u32x4 packed = join(pack_bf16(p.lo), pack_bf16(p.hi));
+    const f32x8 p = fast_exp2(kBoost ? scores - max_ + float(kBoost) : scores - max_);
+    const u32x4 packed = join(Floats::pack(p.lo), Floats::pack(p.hi));
     handoff.probabilities[lane_quarter()][row_] = packed, handoff.maxima[row_] = max_;
     keep_order();
-    sum_ += total(p.lo + p.hi), divisor_ += total(unpack_bf16(packed.lo) + unpack_bf16(packed.hi));
+    sum_ += total(p.lo + p.hi);
+    divisor_ += total(Floats::unpack(packed.lo) + Floats::unpack(packed.hi));
   }
 
   WS_DEVICE void finish(PanelHandoff<S>& handoff) const {
-    const float sum = reduce_quarters(sum_, Sum{}) * (1 << int(kSumExponent));
+    const float sum =
+        reduce_quarters(sum_, Sum{}) * (float(1 << int(kSumExponent)) / (1 << kBoost));
     handoff.sums[row_][0] = {{max_, sum}, reduce_quarters(divisor_, Sum{})};
   }
 
@@ -140,7 +145,9 @@ struct ValueOperands {
   }
 
   WS_DEVICE f32x16 multiply(Values values, int panel, int round, f32x16 acc) const {
-    return mfma_f32_32x32x16_bf16(values.rounds[round], probabilities[panel][round], acc);
+    const u32x4 a = values.rounds[round], b = probabilities[panel][round];
+    if constexpr (S::kKvDtype == Dtype::fp16) return mfma_f32_32x32x16_f16(a, b, acc);
+    else return mfma_f32_32x32x16_bf16(a, b, acc);
   }
 };
 

@@ -16,6 +16,12 @@ constexpr int kPanels = S::kSweepRows / kPanelRows;
 WS_DEVICE u32 panel_row() { return lane_index() % kPanelRows; }
 WS_DEVICE u32 lane_side() { return lane_index() / kPanelRows; }
 
+// Those that have rows. Leaving an empty one out saves power, and so raises the clock.
+template <class S>
+WS_DEVICE int panels_of(const Segment<S>& segment) {
+  return S::kHeads % S::kSweepRows > 0 && segment.rows() <= kPanelRows ? 1 : kPanels<S>;
+}
+
 // Two QK waves share each panel, and all PV waves share each row.
 template <class S>
 WS_DEVICE u32 own_panel() {

@@ -85,7 +85,7 @@ struct MainLoop {
     using Wave = ScoreWave<S>;
     const Segment<S>& segment = tiles.segment;
     sync_workgroup();  // The queries are written.
-    if (wave_index() < S::kRowGroups) {
+    if (wave_index() < 2 * panels_of(segment)) {
       Wave wave(storage.queries, score_scale);
       PanelHandoff<S>& handoff = storage.handoffs[own_panel<S>()];
       const u32 first = Wave::first_token();
@@ -105,7 +105,12 @@ struct MainLoop {
         wave.exponentiate(products, hidden, handoff);
       } while (++tile < segment.tiles);
       wave.finish(handoff);
-    } else {  // With one panel, two waves only bring the queries.
+    } else {                           // With one panel, two waves only bring the queries.
+      if constexpr (kPanels<S> > 1) {  // PV still reads the other's handoff.
+        u32x4* const chunks = reinterpret_cast<u32x4*>(storage.handoffs + 1);
+        for (u32 n = thread_index() % 128; n < sizeof(PanelHandoff<S>) / 16; n += 128)
+          chunks[n] = 0;
+      }
       for (int n = 0; n < 2 * segment.tiles; ++n) sync_workgroup();
     }
     sync_workgroup(), sync_workgroup(), sync_workgroup();  // A, B and A, for PV's last tile.
@@ -127,6 +132,9 @@ struct MainLoop {
     tiles.wait(1);
     sync_workgroup();  // A
     int tile = 0;
+    if (panels_of(segment) < kPanels<S>) [[unlikely]] {
+      for (; tile + 3 < segment.tiles; ++tile) pv<true, 1>(storage, tiles, wave, tile, page);
+    }
     for (; tile + 3 < segment.tiles; ++tile) pv<true>(storage, tiles, wave, tile, page);
     for (; tile < segment.tiles; ++tile) pv<false>(storage, tiles, wave, tile, page);
     wave.finish(storage.handoffs, poison, value_scale, rows);
@@ -135,7 +143,7 @@ struct MainLoop {
   // From after one barrier A to after the next. Issued together, the copies would fill the compute
   // unit's queue and stall the wave. So a few go while QK has the matrix core, and the rest follow
   // the rounds of MFMAs.
-  template <bool kCopies>
+  template <bool kCopies, int kUsed = kPanels<S>>
   static WS_DEVICE void pv(Storage& storage, const Tiles& tiles, ValueWave<S>& wave, int tile,
                            u32& page) {
     constexpr int kStrips = ValueWave<S>::kStrips, kRounds = 2 * kStrips - 1;  // Before A.
@@ -153,7 +161,7 @@ struct MainLoop {
         wait_for_loads<kCopies * Tiles::kLoads>();
         sync_workgroup();  // A
       }
-      wave.accumulate(kStrip, round % 2, values[kStrip], p);
+      wave.template accumulate<kUsed>(kStrip, round % 2, values[kStrip], p);
       if constexpr (round % 2 == 0 && kStrip + 1 < kStrips) {
         values[kStrip + 1] = wave.read(tiles[tile], kStrip + 1);
       }

@@ -60,11 +60,11 @@ class ValueWave {
     }
   }
 
+  template <int kUsed>  // Panels.
   WS_DEVICE void accumulate(int strip, int round, Values values, const Operands& p) {
     keep_order();
 #pragma unroll
-    for (int n = 0; n < kPanels<S>; ++n)
-      acc_[n][strip] = p.multiply(values, n, round, acc_[n][strip]);
+    for (int n = 0; n < kUsed; ++n) acc_[n][strip] = p.multiply(values, n, round, acc_[n][strip]);
     keep_order();
   }
 

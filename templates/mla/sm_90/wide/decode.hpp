@@ -26,7 +26,7 @@ struct SharedStorage {
   };
   typename MainLoopStorage<S>::Exchange exchange;
   MergeStorage merge;
-  ScheduleStorage schedule;
+  ScheduleStorage<S> schedule;
 };
 
 // What a main loop works on.
@@ -75,8 +75,8 @@ WS_DEVICE void decode(const Queries& queries, const KvCache& cache, const Batch&
       sync_workgroup();  // Shows all waves the mbarriers.
       const u32 splits = Loop{{queries, cache, scales, outputs, workspace, schedule, shared}}.run();
       if (splits > 0) {
-        merge<S, StagedMerger<S, Loop::kChunkOrder>>(workspace, outputs, shared.merge, splits,
-                                                     shared.merge_buffers[wave_index()]);
+        merge_with<S, StagedMerger<S, Loop::kChunkOrder>>(workspace, outputs, shared.merge, splits,
+                                                          shared.merge_buffers[wave_index()]);
       }
     }
   }
