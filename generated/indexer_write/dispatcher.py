@@ -20,7 +20,7 @@ _DTYPES: dict[str, _declared.Dtypes] = {
 _OPERANDS = {
     "k": _declared.Operand("k", ("tokens", "128"), alignment=16, strided=True),
     "cache": _declared.Operand("cache", ("pages", "page_size * 132"), alignment=16, strided=True),
-    "slots": _declared.Operand("slots", ("tokens",), alignment=1),
+    "slots": _declared.Operand("slots", ("tokens",), alignment=8),
 }
 
 
@@ -46,7 +46,7 @@ def indexer_write(
     Args:
         k: bf16 [tokens, 128], strided, 16-byte aligned.
         cache: uint8 [pages, page_size * 132], strided, 16-byte aligned, written in place.
-        slots: int64 [tokens], contiguous.
+        slots: int64 [tokens], contiguous, 8-byte aligned.
         pow2_scales: Whether scales round up to powers of two.
     """
     checks.check_range("page_size", page_size, 1, 4096, 1)

@@ -11,7 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from codegen.family import discover_families
 from codegen.output import render
+from codegen.specs.loader import Catalog
 
 ROOT = Path(__file__).parents[2]
 SOURCE = "mla/gfx950/mla_h16_q1_bf16_fp8_d512r64_p1.hip"
@@ -169,3 +171,11 @@ def test_a_template_error_names_its_file_and_line(project, monkeypatch):
     (templates / "mla" / "extra.hip.j2").write_text("\n\n{{ target.colour }}\n")
     monkeypatch.setattr(render, "TEMPLATES", templates)
     assert re.search(r"extra\.hip\.j2:3: .*colour", project.run().err)
+
+
+def test_a_built_in_dispatcher_is_the_same_without_kernels(tmp_path):
+    """The plugins start from such a package, and add kernels to it."""
+    files = render.render(Catalog(tmp_path, discover_families(), (), ()))
+    dispatchers = [path for path in files if path.name == "dispatcher.py"]
+    assert len(dispatchers) >= 10
+    assert [p for p in dispatchers if files[p] != (ROOT / "generated" / p).read_text()] == []

@@ -28,13 +28,13 @@ struct Accumulators {
     pv_half(tile, handoff, 4);
   }
 
-  // Four tokens of each octet, from `token` on. One MMA takes two of each.
+  // Four tokens of each bundle, from `token` on. One MMA takes two of each.
   WS_DEVICE void pv_half(KvTile<S>& tile, const Handoff<S>& handoff, int token) {
     u32x4 a[2][S::kRowGroups];
 #pragma unroll
     for (int n = 0; n < 2 * S::kRowGroups; ++n) {
       const u16* row = handoff.probabilities[n / 2 * kGroupRows + lane_index() % 16];
-      a[n % 2][n / 2] = ldmatrix_x4(row + (token + n % 2 * 2 + lane_index() / 16) * kOctets);
+      a[n % 2][n / 2] = ldmatrix_x4(row + (token + n % 2 * 2 + lane_index() / 16) * kBundles);
     }
 #pragma unroll
     for (int own = 0; own < kChunks; ++own) {

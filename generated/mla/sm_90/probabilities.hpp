@@ -17,7 +17,7 @@ struct alignas(16) Handoff {
   RowStats stats[S::kSweepRows];  // After the last tile.
 };
 
-using Softmax = OnlineSoftmax<kRowLanes, kTileTokens, kOctetTokens>;
+using Softmax = OnlineSoftmax<kRowLanes, kTileTokens, kBundleTokens>;
 
 // One of a lane's kRows rows, of which it has four columns.
 template <class S>
@@ -38,7 +38,7 @@ class SoftmaxRow {
     u32x4 pages;
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
-      const u32 token = segment.first_token(tile) + column_token(column()) + n * kOctetTokens;
+      const u32 token = segment.first_token(tile) + column_token(column()) + n * kBundleTokens;
       pages[n] = fetch_page<kPaged>(cache, segment.request, token);
     }
     return pages;

@@ -58,10 +58,10 @@ struct Producer {
   // Eight lanes take a line of LDS at a time, which is then a line of a contiguous cache too.
   static WS_DEVICE void copy_token(KvTile<S>& stage, const Slot<S>& slots, u32 own) {
     constexpr int kGrain = smaller(S::kTokenBytes & -S::kTokenBytes, kLineBytes);
-    const u32 token = first_token() + own, start = token % kOctetTokens * S::kTokenBytes;
+    const u32 token = first_token() + own, start = token % kBundleTokens * S::kTokenBytes;
     const int first = lane_index() % kLineChunks * kChunkBytes - start % kLineBytes;
     const u8* data = shuffle(slots.data, own) + first;
-    u8* place = stage.at(token / kOctetTokens, start + first);
+    u8* place = stage.at(token / kBundleTokens, start + first);
 #pragma unroll
     for (int line = 0; line < S::kTokenBytes + kLineBytes - kGrain; line += kLineBytes) {
       const bool inner = line > 0 && line + kLineBytes <= S::kTokenBytes;

@@ -80,7 +80,7 @@ class Scorer {
   static constexpr int kStrips = S::kTokenBytes / kChunkBytes / kStripChunks;
   static constexpr int kOwnStrips = ceil_div(kStrips, kSlices);
   static constexpr int kSliceWaves = S::kWaves / kSlices;
-  static constexpr int kTokens = kOctetTokens / kSliceWaves;  // Of each octet.
+  static constexpr int kTokens = kBundleTokens / kSliceWaves;  // Of each bundle.
   using StripQueries = u32x4[kStripMmas][S::kRowGroups];
 
  public:
@@ -104,7 +104,7 @@ class Scorer {
     }
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) {
-      const u32 column = (first_token() + token) * kOctets + 2 * lane_quarter();
+      const u32 column = (first_token() + token) * kBundles + 2 * lane_quarter();
 #pragma unroll
       for (int row = 0; row < S::kLaneRows; ++row) {
         const f32x4 own = acc[token][row / 2];
@@ -132,7 +132,7 @@ class Scorer {
     }
   }
 
-  // One strip of as many tokens of each octet, from `token` on, as one read of LDS brings.
+  // One strip of as many tokens of each bundle, from `token` on, as one read of LDS brings.
   static WS_DEVICE void accumulate(KvTile<S>& tile, const StripQueries& queries, u32 chunk,
                                    u32 token, f32x4 (*acc)[S::kRowGroups]) {
     const u32 matrix = lane_index() / 8;

@@ -3,8 +3,8 @@
 // Preparing x in the launch that reads it. The first workgroups are *writers*: each prepares a part
 // and counts itself at a counter in global memory, which every workgroup polls.
 //
-// A writer may have no multiprocessor until others end. So a workgroup that has waited too long is
-// *impatient*, and prepares all of x itself. Whoever writes a byte gives it the same value.
+// A writer may have no multiprocessor until others end. So a workgroup that reaches its spin limit
+// prepares all of x itself. Whoever writes a byte gives it the same value.
 //
 // Each workgroup also counts itself when it stops polling, and the last leaves the counter at zero.
 // Those counts mislead nobody, because x is complete by the first of them.
@@ -21,7 +21,7 @@ template <Problem kProblem, u32 kThreads, u32 kWorkgroups, u32 kTokens>
 struct SharedInputs {
   struct Shared {
     Mbarrier polled, complete;
-    bool is_impatient;
+    bool timed_out;
 
     // One thread calls this, and a barrier must follow.
     WS_DEVICE void open() { polled.open(1), complete.open(1); }
@@ -57,23 +57,23 @@ struct SharedInputs {
       meanwhile();
     } else if (const bool is_complete = reaches(writers); lane_index() == 0) {
       if (is_complete) shared.complete.arrive(), count();
-      shared.is_impatient = !is_complete;
+      shared.timed_out = !is_complete;
       shared.polled.arrive();
     }
     shared.polled.wait(0);
     sync_wave();
-    if (WS_UNLIKELY(read_lane(shared.is_impatient, 0))) {
+    if (WS_UNLIKELY(read_lane(shared.timed_out, 0))) {
       write(0, 1);
       if (thread_index() == 0) shared.complete.arrive();
     }
   }
 
  private:
-  static constexpr u32 kPatience = 64;  // Polls, each a trip to L2.
+  static constexpr u32 kSpinLimit = 64;  // Polls, each a trip to L2.
 
   WS_DEVICE bool reaches(u32 count) const {
 #pragma unroll 1
-    for (u32 poll = 0; poll < kPatience; ++poll) {
+    for (u32 poll = 0; poll < kSpinLimit; ++poll) {
       if (read_lane(acquire(counter), 0) >= count) return true;
     }
     return false;

@@ -9,7 +9,7 @@
 namespace ws::mla::wide {
 
 // By the kThreads threads from a multiple of that. Four lanes share a row, and each has sixteen
-// channels of every panel.
+// channels of every slab.
 template <class S, int kThreads>
 class QueryStager {
   using T = Tile<S::kKeyDim>;
@@ -24,28 +24,28 @@ class QueryStager {
     if (kThreads > 4 * kStepRows && row(0) >= kStepRows) return;
     const auto source = [&](int step) { return QueryRuns<S>::find(queries, segment, row(step)); };
     if constexpr (S::kQDtype == Dtype::bf16) {
-      for_panels([&](int step, int panel) {
+      for_slabs([&](int step, int slab) {
 #pragma unroll
         for (u32 n = 0; n < 2; ++n) {
           const u32 chunk = lane_quarter() + 4 * n;
-          copy_chunk_to_shared(place(tile, step, panel, chunk),
-                               source(step) + (panel * kPanelChunks + chunk) * kChunkBytes);
+          copy_chunk_to_shared(place(tile, step, slab, chunk),
+                               source(step) + (slab * kSlabChunks + chunk) * kChunkBytes);
         }
       });
       wait_for_all_copies();
       if constexpr (kHalf) narrow_to_half(tile, scales);
     } else {
-      u32x2 codes[kSteps][T::kPanels][2];
-      for_panels([&](int step, int panel) {
-        const u8* own = source(step) + 16 * lane_quarter() + panel * kPanelChannels;
-        codes[step][panel][0] = load<u32x2>(own), codes[step][panel][1] = load<u32x2>(own + 8);
+      u32x2 codes[kSteps][T::kSlabs][2];
+      for_slabs([&](int step, int slab) {
+        const u8* own = source(step) + 16 * lane_quarter() + slab * kSlabChannels;
+        codes[step][slab][0] = load<u32x2>(own), codes[step][slab][1] = load<u32x2>(own + 8);
       });
       const auto widen = [](u32x2 words) {
         if constexpr (kHalf) return join(fp8_to_half(words.x), fp8_to_half(words.y));
         else return join(pack_bf16(unpack_fp8(words.x)), pack_bf16(unpack_fp8(words.y)));
       };
-      for_panels([&](int step, int panel) {
-        write(tile, step, panel, widen(codes[step][panel][0]), widen(codes[step][panel][1]));
+      for_slabs([&](int step, int slab) {
+        write(tile, step, slab, widen(codes[step][slab][0]), widen(codes[step][slab][1]));
       });
     }
     fence_async_proxy();
@@ -54,21 +54,21 @@ class QueryStager {
  private:
   static WS_DEVICE u32 row(int step) { return step * kStepRows + thread_index() % kThreads / 4; }
 
-  static WS_DEVICE u32x4* place(T& tile, int step, int panel, u32 chunk) {
-    return tile.at(panel, chunk_offset(row(0), chunk)) + step * kStepRows * kPanelChunks;
+  static WS_DEVICE u32x4* place(T& tile, int step, int slab, u32 chunk) {
+    return tile.at(slab, chunk_offset(row(0), chunk)) + step * kStepRows * kSlabChunks;
   }
 
   template <class Visit>
-  static WS_DEVICE void for_panels(Visit visit) {
+  static WS_DEVICE void for_slabs(Visit visit) {
 #pragma unroll
-    for (int n = 0; n < kSteps * T::kPanels; ++n) visit(n / T::kPanels, n % T::kPanels);
+    for (int n = 0; n < kSteps * T::kSlabs; ++n) visit(n / T::kSlabs, n % T::kSlabs);
   }
 
   // A word of FP8 keys widens to an even pair of channels and an odd one. To match, the even pairs
   // of sixteen channels go to one chunk, and the odd pairs to the next.
-  static WS_DEVICE void write(T& tile, int step, int panel, u32x4 a, u32x4 b) {
-    store(place(tile, step, panel, 2 * lane_quarter()), kHalf ? u32x4{a.x, a.z, b.x, b.z} : a);
-    store(place(tile, step, panel, 2 * lane_quarter() + 1), kHalf ? u32x4{a.y, a.w, b.y, b.w} : b);
+  static WS_DEVICE void write(T& tile, int step, int slab, u32x4 a, u32x4 b) {
+    store(place(tile, step, slab, 2 * lane_quarter()), kHalf ? u32x4{a.x, a.z, b.x, b.z} : a);
+    store(place(tile, step, slab, 2 * lane_quarter() + 1), kHalf ? u32x4{a.y, a.w, b.y, b.w} : b);
   }
 
   // In place, and divided by a power of two that leaves the row's largest between 128 and 256.
@@ -76,9 +76,9 @@ class QueryStager {
     sync_wave();
 #pragma unroll 1
     for (int step = 0; step < kSteps; ++step) {
-      u32x4 chunks[2 * T::kPanels], largest = 0;
+      u32x4 chunks[2 * T::kSlabs], largest = 0;
 #pragma unroll
-      for (int n = 0; n < 2 * T::kPanels; ++n) {
+      for (int n = 0; n < 2 * T::kSlabs; ++n) {
         chunks[n] = load<u32x4>(place(tile, step, n / 2, 2 * lane_quarter() + n % 2));
 #pragma unroll
         for (int i = 0; i < 4; ++i)
@@ -94,8 +94,8 @@ class QueryStager {
                     pack_half(unpack_bf16(high_half(pairs)) * factor));
       };
 #pragma unroll
-      for (int panel = 0; panel < T::kPanels; ++panel) {
-        write(tile, step, panel, narrow(chunks[2 * panel]), narrow(chunks[2 * panel + 1]));
+      for (int slab = 0; slab < T::kSlabs; ++slab) {
+        write(tile, step, slab, narrow(chunks[2 * slab]), narrow(chunks[2 * slab + 1]));
       }
       if (lane_quarter() == 0) scales[row(step)] = e8m0_to_float(scale);
     }

@@ -25,16 +25,16 @@ class Accumulators {
     hold_registers(results_);
   }
 
-  // Each wgmma takes sixteen tokens of two panels.
+  // Each wgmma takes sixteen tokens of two slabs.
   WS_DEVICE void pv(u32x4 (&probabilities)[kPvSteps], TileDescriptor tile, int half) {
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kPvSteps; ++step) {
 #pragma unroll
-      for (int panel = 0; panel < T::kHalfPanels; panel += 2) {
-        const u32 first = (T::first_panel(half) + panel) * kPanelTiles + step * kWgmmaK / 8;
-        wgmma_bf16_n128_trans<kPanelTiles>(probabilities[step], tile.at(first),
-                                           results_ + panel * kPanelChunks);
+      for (int slab = 0; slab < T::kHalfSlabs; slab += 2) {
+        const u32 first = (T::first_slab(half) + slab) * kSlabTiles + step * kWgmmaK / 8;
+        wgmma_bf16_n128_trans<kSlabTiles>(probabilities[step], tile.at(first),
+                                          results_ + slab * kSlabChunks);
       }
     }
     wgmma_commit_group();

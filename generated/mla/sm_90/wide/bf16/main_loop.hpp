@@ -116,11 +116,11 @@ struct MainLoop {
       for (int half = 0; half < 2; ++half) {
         wait_for_half(index, half);
         wgmma_fence();
-        const int first = T::first_panel(half) * kPanelSteps;
+        const int first = T::first_slab(half) * kSlabSteps;
 #pragma unroll
-        for (int step = first; step < T::end_panel(half) * kPanelSteps; ++step) {
-          const u32 panel = step / kPanelSteps * kPanelTiles, quarter = step % kPanelSteps;
-          const TileDescriptor a = queries.at(panel, quarter), b = tile.at(panel, quarter);
+        for (int step = first; step < T::end_slab(half) * kSlabSteps; ++step) {
+          const u32 slab = step / kSlabSteps * kSlabTiles, quarter = step % kSlabSteps;
+          const TileDescriptor a = queries.at(slab, quarter), b = tile.at(slab, quarter);
           if (half == 0 && step == first) wgmma_bf16_n64<false>(a, b, scores);
           else wgmma_bf16_n64<true>(a, b, scores);
         }

@@ -13,26 +13,26 @@ namespace ws::mla::wide {
 // of the values, and the rope channels too. The second has the lower half.
 template <class S>
 struct HalvedTile : Tile<S::kKeyDim> {
-  static constexpr int kHalfPanels = S::kValueDim / 2 / kPanelChannels;
+  static constexpr int kHalfSlabs = S::kValueDim / 2 / kSlabChannels;
 
-  static constexpr int first_panel(int half) { return half == 0 ? kHalfPanels : 0; }
-  static constexpr int end_panel(int half) { return half == 0 ? HalvedTile::kPanels : kHalfPanels; }
+  static constexpr int first_slab(int half) { return half == 0 ? kHalfSlabs : 0; }
+  static constexpr int end_slab(int half) { return half == 0 ? HalvedTile::kSlabs : kHalfSlabs; }
 };
 
 template <class S>
 using HalfRing = Ring<2 * S::kStages>;
 
-// A wave copies sixteen tokens of each tile, and a lane one chunk in every panel of four of those.
+// A wave copies sixteen tokens of each tile, and a lane one chunk in every slab of four of those.
 // Each lane finds its tokens itself: a shuffle would wait for LDS, which QK keeps wholly busy.
 template <class S, KvLayout kLayout>
 WS_DEVICE void copy_segment(const KvCache& cache, const Segment<S>& segment, HalvedTile<S>* stages,
                             HalfRing<S>& ring, typename HalfRing<S>::Position& at) {
   using T = HalvedTile<S>;
   constexpr int kWaveTokens = kTileTokens / kWarpgroupWaves;
-  constexpr int kStepTokens = kWaveLanes / kPanelChunks, kLaneTokens = kWaveTokens / kStepTokens;
-  const u32 chunk = lane_index() % kPanelChunks, length = segment.request.length;
+  constexpr int kStepTokens = kWaveLanes / kSlabChunks, kLaneTokens = kWaveTokens / kStepTokens;
+  const u32 chunk = lane_index() % kSlabChunks, length = segment.request.length;
   const auto own_token = [](int n) {
-    return wave_index() % kWarpgroupWaves * kWaveTokens + lane_index() / kPanelChunks +
+    return wave_index() % kWarpgroupWaves * kWaveTokens + lane_index() / kSlabChunks +
            n * kStepTokens;
   };
   u32 pages[kLaneTokens];
@@ -60,10 +60,10 @@ WS_DEVICE void copy_segment(const KvCache& cache, const Segment<S>& segment, Hal
 #pragma unroll
       for (int n = 0; n < kLaneTokens; ++n) {
 #pragma unroll
-        for (int panel = T::first_panel(half); panel < T::end_panel(half); ++panel) {
+        for (int slab = T::first_slab(half); slab < T::end_slab(half); ++slab) {
           stream_chunk_to_shared<Cache::kReadOnce>(
-              stages[at.stage / 2].at(panel, chunk_offset(own_token(n), chunk)),
-              sources[n] + panel * kPanelChunks * kChunkBytes);
+              stages[at.stage / 2].at(slab, chunk_offset(own_token(n), chunk)),
+              sources[n] + slab * kSlabChunks * kChunkBytes);
         }
       }
       ring.producer_commit_copies(at);

@@ -24,7 +24,7 @@ template <class S>
 struct MainLoopStorage {
   struct Operands {
     Tile<S::kKeyDim> queries;
-    Tile<kPanelChannels> probabilities[kHandoffStages];  // A line for each token.
+    Tile<kSlabChannels> probabilities[kHandoffStages];  // A line for each token.
     KvTile<S> stages[S::kStages];
   };
 

@@ -24,36 +24,36 @@ WS_DEVICE void issue_group(u32x4 (&operands)[kSteps], Widen widen, Multiply mult
   wgmma_commit_group();
 }
 
-// A wave has sixteen of the tile's columns, and a wgmma group a panel of channels. One read gives
+// A wave has sixteen of the tile's columns, and a wgmma group a slab of channels. One read gives
 // two steps. `near_end` is called before the last group.
 template <class S, class NearEnd>
 WS_DEVICE void qk(KvTile<S>& tile, TileDescriptor queries, typename Softmax<S>::Scores& scores,
                   NearEnd near_end) {
-  constexpr int kPanels = S::kKeyDim / kPanelChannels;
+  constexpr int kSlabs = S::kKeyDim / kSlabChannels;
   const u32 matrix = lane_index() / 8, token = wave_index() % kWarpgroupWaves * 2 + matrix % 2;
   const auto read = [&](int n) {
     return ldmatrix_x4(tile.at(lane_index() % 8, token, n % 4 * 2 + matrix / 2) +
                        n / 4 * kLineBytes);
   };
-  u32x4 codes[2] = {read(0), read(1)}, keys[2][kPanelSteps] = {};
+  u32x4 codes[2] = {read(0), read(1)}, keys[2][kSlabSteps] = {};
   hold_registers(scores);
 #pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel) {
-    if (panel == kPanels - 1) near_end();
-    auto& own = keys[panel % 2];
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    if (slab == kSlabs - 1) near_end();
+    auto& own = keys[slab % 2];
     const auto widen = [&] {
 #pragma unroll
-      for (int step = 0; step < kPanelSteps; ++step) {
+      for (int step = 0; step < kSlabSteps; ++step) {
         u32x4& words = codes[step / 2];
         const u32x2 a = fp8_to_half(words[step % 2 * 2]), b = fp8_to_half(words[step % 2 * 2 + 1]);
         own[step] = {a.x, b.x, a.y, b.y};
-        if (step % 2 == 1 && panel + 1 < kPanels) words = read(2 * (panel + 1) + step / 2);
+        if (step % 2 == 1 && slab + 1 < kSlabs) words = read(2 * (slab + 1) + step / 2);
       }
     };
     issue_group(own, widen, [&] {
 #pragma unroll
-      for (int step = 0; step < kPanelSteps; ++step) {
-        wgmma_half<S::kSweepRows / 8, false>(own[step], queries.at(panel * kPanelTiles, step),
+      for (int step = 0; step < kSlabSteps; ++step) {
+        wgmma_half<S::kSweepRows / 8, false>(own[step], queries.at(slab * kSlabTiles, step),
                                              scores);
       }
     });
@@ -82,7 +82,7 @@ class Accumulators {
   WS_DEVICE void pv(KvTile<S>& tile, TileDescriptor probabilities) {
     using F = Format<Dtype::fp8_e4m3>;
     // The four chunks lie in one line, where the swizzle is an XOR too.
-    const u8* start = tile.octets[0];
+    const u8* start = tile.bundles[0];
     const u32 first = tile.at(lane_index() % 8, lane_index() / 8, wave_index() * kChunks) - start;
     const auto read = [&](int n) {
       return ldmatrix_x4_trans(start + (first ^ n / 2 * kChunkBytes) + n % 2 * 4 * S::kTokenBytes);
