@@ -10,7 +10,7 @@ from ..runtime.source import BANNER, LOCAL_INCLUDE
 HEADING = "// ======== "
 
 _PREAMBLE = ("//", "#pragma once", "#include")
-_EITHER = re.compile(r"(?m)^#if (\w+)\n((?:(?!#).*\n)*)#else\n((?:(?!#).*\n)*)#endif\n")
+_EITHER = re.compile(r"(?m)^#if (\w+) & (\d+)\n((?:(?!#).*\n)*)#else\n((?:(?!#).*\n)*)#endif\n")
 _ENTRY = re.compile(r" WS_ENTRY\((\w+)\)")
 _ENTRY_MACROS = re.compile(rf"{HEADING}templates/_device/entry.hpp\n(?s:.*?)(?={HEADING})")
 _EMPTY_PART = re.compile(rf"(?m)^{HEADING}.*\n*(?={HEADING}|\Z)")
@@ -46,10 +46,12 @@ def amalgamate(
 
 
 def _decided(text: str, macros: dict[str, str]) -> str:
-    """Without the branch of each `#if` that a number in the kernel's file rules out."""
+    """Without the branch of each `#if` that a bit of a number in the kernel's file rules out."""
 
     def branch(either: re.Match[str]) -> str:
-        return either[2 + (macros[either[1]] == "0")] if either[1] in macros else either[0]
+        if either[1] not in macros:
+            return either[0]
+        return either[3] if int(macros[either[1]], 0) & int(either[2]) else either[4]
 
     return _EITHER.sub(branch, text)
 

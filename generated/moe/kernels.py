@@ -53,7 +53,8 @@ class Plan(NamedTuple):
         """The same for down. Where `large` serves past its range, a second window reads all the
         weights again. Until it would be half full, `huge`'s grouped form is quicker."""
         name, tier = self.tier(tokens)
-        is_just_past = self.tiers()["huge"].start <= tokens <= self.window_tokens * 3 // 2
+        first_window = max(self.window_tokens, self.tiers()["large"][-1])
+        is_just_past = first_window < tokens <= self.window_tokens * 3 // 2
         if self.huge and not tier.grouped and is_just_past:
             return "huge", self.huge
         return name, tier
@@ -78,7 +79,7 @@ KERNELS.add("gfx950/moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clam
     Plan(gate_up_workgroups=256, small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512,
     down_rows=16, down_threads=512, down_workgroups=256, grouped=1), medium=Tier(sorts=1,
     gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=512, down_workgroups=256,
-    grouped=1), large=Tier(sorts=0, gate_up_rows=32, gate_up_threads=512, down_rows=32,
+    grouped=1), large=Tier(sorts=1, gate_up_rows=32, gate_up_threads=512, down_rows=32,
     down_threads=512, down_workgroups=256, grouped=1), huge=Tier(sorts=0, gate_up_rows=80,
     gate_up_threads=512, down_rows=80, down_threads=512, down_workgroups=256, grouped=1),
     window_tokens=1024, few_tokens=512, xcds=8, octets=4))
@@ -88,7 +89,7 @@ KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interlea
     gate_mode="interleave", hidden_pad=128, intermediate_pad=192), Plan(gate_up_workgroups=256,
     small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=512,
     down_workgroups=256, grouped=1), medium=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512,
-    down_rows=16, down_threads=512, down_workgroups=256, grouped=1), large=Tier(sorts=0,
+    down_rows=16, down_threads=512, down_workgroups=256, grouped=1), large=Tier(sorts=1,
     gate_up_rows=32, gate_up_threads=512, down_rows=32, down_threads=512, down_workgroups=256,
     grouped=1), huge=Tier(sorts=0, gate_up_rows=80, gate_up_threads=512, down_rows=80,
     down_threads=512, down_workgroups=256, grouped=1), window_tokens=1024, few_tokens=512, xcds=8,
@@ -99,7 +100,7 @@ KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interlea
     gate_mode="interleave", hidden_pad=192, intermediate_pad=192), Plan(gate_up_workgroups=256,
     small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=512,
     down_workgroups=256, grouped=1), medium=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512,
-    down_rows=16, down_threads=512, down_workgroups=256, grouped=1), large=Tier(sorts=0,
+    down_rows=16, down_threads=512, down_workgroups=256, grouped=1), large=Tier(sorts=1,
     gate_up_rows=32, gate_up_threads=512, down_rows=32, down_threads=512, down_workgroups=256,
     grouped=1), huge=Tier(sorts=0, gate_up_rows=80, gate_up_threads=512, down_rows=80,
     down_threads=512, down_workgroups=256, grouped=1), window_tokens=1024, few_tokens=512, xcds=8,
@@ -110,7 +111,7 @@ KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_mxfp8_swiglu_bias_interleave_pad128x
     gate_mode="interleave", hidden_pad=128, intermediate_pad=192), Plan(gate_up_workgroups=256,
     small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=512,
     down_workgroups=256, grouped=1), medium=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512,
-    down_rows=16, down_threads=512, down_workgroups=256, grouped=1), large=Tier(sorts=0,
+    down_rows=16, down_threads=512, down_workgroups=256, grouped=1), large=Tier(sorts=1,
     gate_up_rows=32, gate_up_threads=512, down_rows=32, down_threads=512, down_workgroups=256,
     grouped=1), huge=Tier(sorts=0, gate_up_rows=128, gate_up_threads=512, down_rows=128,
     down_threads=512, down_workgroups=256, grouped=1), operand_bits=8, window_tokens=1024,
@@ -121,7 +122,7 @@ KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_mxfp8_swiglu_bias_interleave_pad192x
     gate_mode="interleave", hidden_pad=192, intermediate_pad=192), Plan(gate_up_workgroups=256,
     small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=512,
     down_workgroups=256, grouped=1), medium=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512,
-    down_rows=16, down_threads=512, down_workgroups=256, grouped=1), large=Tier(sorts=0,
+    down_rows=16, down_threads=512, down_workgroups=256, grouped=1), large=Tier(sorts=1,
     gate_up_rows=32, gate_up_threads=512, down_rows=32, down_threads=512, down_workgroups=256,
     grouped=1), huge=Tier(sorts=0, gate_up_rows=128, gate_up_threads=512, down_rows=128,
     down_threads=512, down_workgroups=256, grouped=1), operand_bits=8, window_tokens=1024,
@@ -131,7 +132,7 @@ KERNELS.add("gfx950/moe_e128_k8_d4096_i384_plain_mxfp4_rceil_even_silu.hip", dic
     activation="silu", bias=False, a_dtype="mxfp4"), Plan(gate_up_workgroups=256,
     small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=768,
     down_workgroups=128), medium=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16,
-    down_threads=768, down_workgroups=128), large=Tier(sorts=0, gate_up_rows=48,
+    down_threads=768, down_workgroups=128), large=Tier(sorts=0, gate_up_rows=64,
     gate_up_threads=512, down_rows=48, down_threads=448, down_workgroups=128), huge=Tier(sorts=0,
     gate_up_rows=128, gate_up_threads=512, down_rows=80, down_threads=384, down_workgroups=128),
     operand_bits=4, window_tokens=1024, few_tokens=512, xcds=8, octets=4))
@@ -140,7 +141,7 @@ KERNELS.add("gfx950/moe_e128_k8_d4096_i384_shuffled_mxfp4_rceil_even_silu.hip", 
     activation="silu", bias=False, a_dtype="mxfp4"), Plan(gate_up_workgroups=256,
     small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=768,
     down_workgroups=128), medium=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16,
-    down_threads=768, down_workgroups=128), large=Tier(sorts=0, gate_up_rows=48,
+    down_threads=768, down_workgroups=128), large=Tier(sorts=0, gate_up_rows=64,
     gate_up_threads=512, down_rows=48, down_threads=448, down_workgroups=128), huge=Tier(sorts=0,
     gate_up_rows=144, gate_up_threads=512, down_rows=80, down_threads=384, down_workgroups=128),
     operand_bits=4, window_tokens=1024, few_tokens=512, xcds=8, octets=4))
@@ -151,7 +152,7 @@ KERNELS.add("gfx950/moe_e256_k6_d4096_i256_mxfp8_silu_interleave_clamp.hip", dic
     down_rows=16, down_threads=448, down_workgroups=128), medium=Tier(sorts=1, gate_up_rows=16,
     gate_up_threads=512, down_rows=16, down_threads=448, down_workgroups=128), large=Tier(sorts=0,
     gate_up_rows=32, gate_up_threads=512, down_rows=32, down_threads=384, down_workgroups=128),
-    huge=Tier(sorts=0, gate_up_rows=128, gate_up_threads=512, down_rows=48, down_threads=384,
+    huge=Tier(sorts=0, gate_up_rows=144, gate_up_threads=512, down_rows=48, down_threads=384,
     down_workgroups=128), operand_bits=8, window_tokens=1024, few_tokens=512, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e256_k8_d7168_i256_shuffled_mxfp4_rceil_even_silu.hip", dict(experts=256,
     top_k=8, hidden=7168, intermediate=256, layout="shuffled", scale_rule="rceil", ties="even",
@@ -224,14 +225,14 @@ KERNELS.add("gfx950/moe_e385_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu.hip", 
     down_workgroups=224), medium=Tier(sorts=0, gate_up_rows=32, gate_up_threads=768, down_rows=16,
     down_threads=448, down_workgroups=224), large=Tier(sorts=0, gate_up_rows=32,
     gate_up_threads=768, down_rows=32, down_threads=384, down_workgroups=224), huge=Tier(sorts=0,
-    gate_up_rows=128, gate_up_threads=512, down_rows=48, down_threads=384, down_workgroups=224),
+    gate_up_rows=144, gate_up_threads=512, down_rows=48, down_threads=384, down_workgroups=224),
     operand_bits=4, window_tokens=1024, few_tokens=512, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu.hip", dict(experts=65,
     top_k=7, hidden=4096, intermediate=1536, layout="shuffled", scale_rule="even", ties="away",
     activation="silu", bias=False, a_dtype="mxfp4"), Plan(gate_up_workgroups=256,
     small=Tier(sorts=1, gate_up_rows=16, gate_up_threads=512, down_rows=16, down_threads=448,
     down_workgroups=128), medium=Tier(sorts=0, gate_up_rows=32, gate_up_threads=768, down_rows=32,
-    down_threads=448, down_workgroups=128), large=Tier(sorts=0, gate_up_rows=80,
+    down_threads=448, down_workgroups=128), large=Tier(sorts=0, gate_up_rows=96,
     gate_up_threads=512, down_rows=80, down_threads=384, down_workgroups=128), huge=Tier(sorts=0,
     gate_up_rows=144, gate_up_threads=512, down_rows=144, down_threads=384, down_workgroups=128),
     operand_bits=4, window_tokens=1024, few_tokens=512, xcds=8, octets=4))

@@ -9,6 +9,14 @@ SPARE_ROWS = 16  # In each window's partials, which are whole waves of octets.
 _BAND_WINDOWS, _MOST_SPLITS = 4, 4
 
 
+def is_thin(tokens: int, top_k: int, experts: int) -> bool:
+    """Whether so few tokens past the full windows should have one of their own.
+
+    Otherwise the windows are equal. Each takes a turn for every expert that its tokens reach.
+    """
+    return 0 < 2 * tokens * top_k <= experts
+
+
 def band_of(tier: Tier, windows: int) -> int:
     """The windows that run together. With tall M tiles it is h that L2 should keep instead."""
     most = 1 if tier.down_rows > MOST_SHORT_ROWS else _BAND_WINDOWS

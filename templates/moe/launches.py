@@ -36,7 +36,10 @@ class Call:
         self.tier_name, self.tier = self.plan.tier(tokens)
         self.down_name, self.down_tier = self.plan.down_tier(tokens)
         self.windows = 1 if self.down_tier.grouped else ceil_div(tokens, self.plan.window_tokens)
-        self.window_tokens = ceil_div(tokens, self.windows)
+        most, may_be_thin = self.plan.window_tokens, self.plan.xcds and self.windows > 1
+        thin = may_be_thin and down_grid.is_thin(tokens % most, spec["top_k"], experts)
+        self.full_windows = self.windows - 1 if thin else self.windows
+        self.window_tokens = most if thin else ceil_div(tokens, self.windows)
         self.x, self.given_scales, self.limit = x, x_scale, limit
         self.x_row_bytes = x.element_size() * (x.stride(0) if tokens > 1 else x.shape[1])
         is_operand = spec["x_dtype"] == spec["a_dtype"] == "bf16"
@@ -167,7 +170,7 @@ class Call:
         if not xcds:
             grid = (tier.down_workgroups, windows, 1)
             return self._run_down(grid, interface.DownArguments(**common))
-        band, splits = down_grid.band_of(tier, windows), self._down_splits()
+        band, splits = down_grid.band_of(tier, self.full_windows), self._down_splits()
         common |= dict(windows=windows, band=band, splits=splits, partials=None, counters=None)
         if splits > 1:
             shape = (self.tokens + windows * down_grid.SPARE_ROWS, splits, out.shape[1])
@@ -211,7 +214,8 @@ class Call:
         k_tile = interface.STEP_ELEMS * (2 if spec["w_dtype"] == "mxfp4" else 1)
         k_tiles = ceil_div(self.intermediate, k_tile)
         units = self.plan.gate_up_workgroups
-        return down_grid.splits_of(self.down_tier, units, self.windows, tokens, m_tiles, k_tiles)
+        windows = self.full_windows
+        return down_grid.splits_of(self.down_tier, units, windows, tokens, m_tiles, k_tiles)
 
     def _run_down(self, grid: tuple[int, int, int], arguments: tuple[Argument, ...]) -> None:
         entry, tier = f"down_{self.down_name}", self.down_tier

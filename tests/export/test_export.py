@@ -108,8 +108,8 @@ def test_a_comment_that_cannot_be_submitted_is_named(tmp_path, monkeypatch, comm
 def test_tiers_that_no_shape_launches_are_left_out():
     kernels = export("amd-moe-mxfp4").kernels
     assert "WS_ENTRY(down_large)" in kernels and "WS_ENTRY(down_huge)" not in kernels
-    assert kernels.count("#define WS_SMALL") == kernels.count("#undef WS_SMALL") + 1
-    assert "#if WS_SMALL" not in kernels
+    assert kernels.count("#define WS_SORTING") == kernels.count("#undef WS_SORTING") + 1
+    assert "#if WS_SORTING" not in kernels
 
 
 def test_comments_stay_only_while_they_fit(monkeypatch):

@@ -11,7 +11,7 @@ from codegen.families.moe.plan import plan
 from codegen.families.moe.spec import MoeHints
 from codegen.output.render import render
 from codegen.specs.loader import load_specs
-from codegen.targets import SM_90
+from codegen.targets import GFX950, SM_90
 from tests.moe.support import TASK, spec_text, variant
 
 
@@ -84,6 +84,13 @@ def test_a_retune_changes_only_numbers(tmp_path):
     assert [re.sub(r"\d+", "0", word) for word in removed] == [
         re.sub(r"\d+", "0", word) for word in added
     ]
+
+
+def test_short_runs_keep_their_window_up_to_its_end_before_down_is_grouped():
+    spec = variant(experts=384, top_k=6, hidden=7168, intermediate=768)
+    row = plan(spec, MoeHints(), GFX950).row
+    assert [row.down_tier(tokens)[1].grouped for tokens in (513, 1024, 1025)] == [0, 0, 1]
+    assert plan(spec, MoeHints(large_down_rows=16), GFX950).row.tier(513)[0] == "huge"
 
 
 def test_on_sm_90_the_large_tier_serves_while_its_m_tiles_hold_a_run():

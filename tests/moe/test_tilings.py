@@ -10,7 +10,7 @@ from codegen.families.moe.inputs import route
 from codegen.families.moe.plan import plan
 from codegen.families.moe.spec import MoeHints
 from codegen.harness.accuracy import relative_l2
-from codegen.simulator import compile_kernel
+from codegen.simulator import compile_kernel, simulate
 from codegen.targets import GFX950
 from tests.moe.support import assert_accurate, name, routed, run, spec_text, variant, with_ids
 
@@ -18,6 +18,7 @@ FEW = variant(experts=12, top_k=3, hidden=576, intermediate=512)
 DEEP = variant(experts=13, top_k=3, hidden=256, intermediate=1024)
 MANY = variant(experts=70, top_k=3, hidden=512, intermediate=256)
 WIDENED = variant(experts=12, top_k=3, hidden=320, intermediate=576, a_dtype="bf16", bias=True)
+WIDE = variant(experts=128, top_k=3, hidden=128, intermediate=768)
 CASES = [
     (FEW, 31, "sorting"),
     (FEW, 128, "sorting"),
@@ -28,6 +29,7 @@ CASES = [
     (MANY, 300, "direct"),
     (WIDENED, 31, "sorting"),
     (WIDENED, 200, "staged"),
+    (WIDE, 500, "sorting"),
 ]
 
 
@@ -75,9 +77,21 @@ def test_splits_of_the_down_projection(generate_package, monkeypatch, spec, toke
     assert torch.equal(run(package, inputs, order=1)[0], out)
 
 
+@pytest.mark.parametrize(("tokens", "window_tokens"), [(1035, 1024), (1036, 518)])
+def test_a_few_tokens_past_a_window_have_one_of_their_own(generate_package, tokens, window_tokens):
+    ids = torch.full((tokens, MANY.top_k), -1)
+    ids[1000:] = route(MANY, tokens - 1000)[0]
+    package, inputs = generate_package(spec_text(MANY)), with_ids(MANY, ids)
+    assert_accurate(package, inputs)
+    with simulate(package) as session:
+        session.run = (launches := []).append
+        package.mxfp4_moe(**inputs)
+    assert (launches[-1].args.windows, launches[-1].args.window_tokens) == (2, window_tokens)
+
+
 def test_a_band_of_windows_that_is_not_full(generate_package):
-    ids = torch.full((4100, MANY.top_k), -1)
-    ids[::41] = route(MANY, 100)[0]
+    ids = torch.full((4200, MANY.top_k), -1)
+    ids[::42] = route(MANY, 100)[0]
     _, launches = assert_accurate(generate_package(spec_text(MANY)), with_ids(MANY, ids))
     assert launches[-1].grid[::2] == (3 * GFX950.xcds, 2)  # For five windows.
 

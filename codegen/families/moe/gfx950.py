@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import ClassVar
 
 from ...arithmetic import ceil_div, round_up
 from ...family import Objection
@@ -48,6 +49,14 @@ def _is_wide(spec: MoeSpec, tokens: int) -> bool:
     return row_bytes >= least and not spec.batch_invariant
 
 
+def _large_fills_a_window(spec: MoeSpec) -> bool:
+    """Whether the large tier serves up to a whole window, since the next gives up windows."""
+    has_short_runs = usual_run(spec, _WINDOW_TOKENS) <= _MOST_DIRECT_ROWS
+    return (
+        has_short_runs and not _is_wide(spec, _WINDOW_TOKENS) and _is_wide(spec, _WINDOW_TOKENS + 1)
+    )
+
+
 def _suits_staging(spec: MoeSpec, target: Target, projection: str) -> bool:
     """Whether, staged, an M tile for each expert fills the grid, and leaves no thin last round."""
     columns = spec.live("intermediate") if projection == "gate_up" else spec.live("hidden") // 2
@@ -64,7 +73,8 @@ def _down_waves(spec: MoeSpec, rows: int, tokens: int) -> int:
     if is_tall and _chunks(spec, spec.operand_bits) == 1 and k_tiles > 2 and not spec.bias:
         return _DOWN_WAVES - 1  # It then prefetches h, which takes one wave's lines in flight.
     filled = spec.live("intermediate") / (k_tiles * _k_tile(spec))
-    if rows == Gfx950Tiling.tile_rows and filled <= 0.75:
+    row_tiles = rows // Gfx950Tiling.tile_rows
+    if row_tiles <= (1 if spec.a_dtype == "bf16" else 2) and filled <= 0.75:
         return 12  # The weights of fewer would leave many of the lines in flight unused.
     counts = (_DOWN_WAVES - 1, _DOWN_WAVES + is_tall)
     return next((count for count in counts if count % (copies * k_tiles) == 0), _DOWN_WAVES)
@@ -81,7 +91,7 @@ class Gfx950Tiling(Tiling):
     thread_octets = SHARED["few_octets"]
     splits_m_tiles = True
     tiers = tuple(TIERS)
-    sorting_tiers = ("small", "medium")
+    sorting_tiers: ClassVar[Mapping[str, int]] = {"small": 1, "medium": 2, "large": 4}
 
     @classmethod
     def candidates(
@@ -94,9 +104,11 @@ class Gfx950Tiling(Tiling):
                 shape = {"rows": rows - fewer, "waves": count, "depth": depth, **given}
                 yield cls(spec, target, projection, tokens=tokens, form=form, **shape)
 
-        def usual_rows(tokens: int, most: int) -> int:
-            return min(round_up(usual_run(spec, tokens), cls.tile_rows), most)
+        def usual_rows(tokens: int, most: int, deviations: int = 2) -> int:
+            return min(round_up(usual_run(spec, tokens, deviations), cls.tile_rows), most)
 
+        if tokens in TIERS["large"] and _large_fills_a_window(spec) and not given:
+            tokens = _WINDOW_TOKENS
         if projection == "down" and (given or not _is_wide(spec, tokens)):
             rows = usual_rows(min(tokens, _WINDOW_TOKENS), _MOST_WINDOWED_ROWS)
             waves = [_down_waves(spec, rows, tokens), _DOWN_WAVES, target.simds]
@@ -116,6 +128,9 @@ class Gfx950Tiling(Tiling):
             usual, rows, waves = rows, _MOST_DIRECT_ROWS, [3 * target.simds, *waves]
             roomy = tilings("by rows", rows, waves[:2], [2])
             yield from (one for one in roomy if not given and one.rows >= min(usual, rows))
+        elif tokens > _MOST_SORTED_TOKENS and not given:
+            # Spare rows cost little, but one run that takes two M tiles may add a round.
+            rows = usual_rows(tokens, _MOST_ROWS, deviations=4)
         yield from tilings("by rows", rows, waves)
 
     @property
@@ -161,17 +176,21 @@ class Gfx950Tiling(Tiling):
             self.projection == "gate_up"
             and not self.spec.takes_codes
             and (self.tokens <= _ALWAYS_SORTED_TOKENS or self._is_staged)
-            and self.tokens <= _MOST_SORTED_TOKENS
+            and (self.tokens <= _MOST_SORTED_TOKENS or self._has_light_rows)
             and self.rows <= _MOST_SORTED_ROWS
             and self.spec.experts <= MOST_BITSET_EXPERTS
             and self.waves > self.target.simds
         )
 
     @property
+    def most_tokens(self) -> int:
+        return self.tokens
+
+    @property
     def producers(self) -> int:
         """With none, each wave loads the rows that it multiplies."""
         if self.sorted_tokens:
-            return 2 * min(self._row_tiles, 2)
+            return 2 if self._has_light_rows else 2 * min(self._row_tiles, 2)
         return 2 * self._is_staged
 
     @property
@@ -201,6 +220,13 @@ class Gfx950Tiling(Tiling):
     def _is_staged(self) -> bool:
         is_tall = self.rows > _MOST_DIRECT_ROWS and self.waves > 2
         return self.form == "staged" or (self.grouped and is_tall)
+
+    @property
+    def _has_light_rows(self) -> bool:
+        """Whether, in the large tier, a run as bf16 is only a few percent of its weights."""
+        spec, is_large = self.spec, self.tokens in TIERS["large"]
+        is_light = 64 * self.tokens * spec.top_k <= spec.experts * spec.live("intermediate")
+        return is_large and is_light and self.form == "staged"
 
     @property
     def _panels(self) -> int:
@@ -261,6 +287,6 @@ class Gfx950Tiling(Tiling):
             return accumulators + stages + 64 * widens + 34 + 4 * self._row_tiles * uneven
         if self.producers:
             consumer = accumulators + self.depth * self._weight_registers + 32 * widens
-            consumer += 16 * (self._chunks == 2 and self._row_tiles <= 6)  # A sweep of four chunks.
+            consumer += 16 * (self._chunks == 2 and self._row_tiles <= 6)  # Four chunks at once.
             return max(consumer, held + self._producer_passes) + 44
         return accumulators + held + 32 * widens + 30

@@ -52,6 +52,11 @@ class MoePlan:
         return self.tiers[0].gate_up.few_tokens
 
     @property
+    def sorting_bits(self) -> int:
+        bits = self.tiers[0].gate_up.sorting_tiers
+        return sum(bits[tier.name] for tier in self.tiers if tier.gate_up.sorted_tokens)
+
+    @property
     def maps_choices(self) -> bool:
         return any(tier.down.grouped for tier in self.tiers)
 

@@ -48,7 +48,8 @@ class Plan(NamedTuple):
         """The same for down. Where `large` serves past its range, a second window reads all the
         weights again. Until it would be half full, `huge`'s grouped form is quicker."""
         name, tier = self.tier(tokens)
-        is_just_past = self.tiers()["huge"].start <= tokens <= self.window_tokens * 3 // 2
+        first_window = max(self.window_tokens, self.tiers()["large"][-1])
+        is_just_past = first_window < tokens <= self.window_tokens * 3 // 2
         if self.huge and not tier.grouped and is_just_past:
             return "huge", self.huge
         return name, tier

@@ -41,7 +41,8 @@ class Tiling(ABC):
     # their own, and those for down keep the window, and so the LDS, that they were made for.
     sharing_tiers: ClassVar[tuple[str, ...]] = ()
     hinted_window: ClassVar[int]
-    sorting_tiers: ClassVar[tuple[str, ...]] = ()  # Those where a macro says if gate_up sorts.
+    # Those in which a macro's bit says whether gate_up sorts for itself, and that bit.
+    sorting_tiers: ClassVar[Mapping[str, int]] = {}
 
     @classmethod
     @abstractmethod
@@ -150,7 +151,7 @@ def sort_lds_bytes(target: Target) -> int:
     return SHARED["most_experts"] * (16 + waves) + 16 * waves
 
 
-def usual_run(spec: MoeSpec, tokens: int) -> int:
+def usual_run(spec: MoeSpec, tokens: int, deviations: int = 2) -> int:
     """The rows that, under even routing, nearly no expert exceeds."""
     mean = tokens * min(1, spec.top_k / spec.experts)
-    return min(tokens, math.ceil(mean + 2 * math.sqrt(mean)))
+    return min(tokens, math.ceil(mean + deviations * math.sqrt(mean)))

@@ -17,6 +17,7 @@ template <Problem kProblem, Tiling kTiling>
 class DownOutput {
   using Out = Floats<kProblem.out_dtype>;
   static constexpr u32 kThreads = kTiling.threads(), kRowBytes = 2 * kProblem.hidden;
+  static constexpr u32 kMostWrittenBack = 1 << 20;  // Bytes of output.
 
  public:
   WS_DEVICE DownOutput(u16* out, u32 panel, u32 first_token, u32 tokens)
@@ -84,11 +85,13 @@ class DownOutput {
     return ((i / kWaveLanes * 2 + half) * kWaveLanes + i % kWaveLanes) * sizeof(f32x4);
   }
 
-  // Writing through L2 spares a write-back at the launch's end.
+  // Writing through L2 spares a write-back at the launch's end, but takes longer to acknowledge.
   WS_DEVICE void store(u32 i, f32x8 octet) const {
     const u32 column = panel_ * kPanelColumns + i % kPanelOctets * 8;
-    rows_.store<Cache::kCoherent>(i / kPanelOctets * kRowBytes + 2 * column,
-                                  join(Out::pack(octet.lo), Out::pack(octet.hi)));
+    const u32 start = i / kPanelOctets * kRowBytes + 2 * column;
+    const u32x4 packed = join(Out::pack(octet.lo), Out::pack(octet.hi));
+    const bool is_small = rows_.bytes() <= kMostWrittenBack;
+    is_small ? rows_.store(start, packed) : rows_.store<Cache::kCoherent>(start, packed);
   }
 
   Buffer rows_;

@@ -38,7 +38,8 @@ class Turns {
       sync_workgroup();
     } else if constexpr (kPlace < ceil_div(kWaves, kKTiles)) {
       const u32 turns = afresh(turns_);
-      if (WS_UNLIKELY(turns <= kPlace)) return;  // Keeps jumps out of the turns.
+      // Many turns are the slow case, so it is the one that runs without a taken branch.
+      if (WS_UNLIKELY(turns <= kPlace)) return;
       kPlace == kAfterWeights ? pass_barriers(turns - kPlace) : sync_workgroup();
     }
   }

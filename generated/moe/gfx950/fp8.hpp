@@ -56,7 +56,7 @@ struct Format<kProblem, Dtype::fp8_e4m3> {
       constexpr u32 kAtOnce = 8, kGroups = kProblem.intermediate / kStepElems;
       const u32 group = panel / kGroupPanels;
       finish_stores();
-      sync_workgroup();  // Some of the four may be this workgroup's.
+      sync_workgroup();  // Other panels of the group may be stored by this workgroup's waves.
       if (!wave_arrives_last(counters_ + index * kGroups + group, kGroupPanels)) return;
 
       u32 lane = lane_index();

@@ -4,8 +4,7 @@
 #include "../../targets/gfx950.hpp"
 #include "gate_up.hpp"
 #define WS_NAME moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clamped_bias
-#define WS_SMALL_SORTED_TOKENS 32  // Unless it is 0, gate_up does the work of `prepare`.
-#define WS_MEDIUM_SORTED_TOKENS 128  // Unless it is 0, gate_up does the work of `prepare`.
+#define WS_SORTING_TIERS 0b111  // Where gate_up does the work of `prepare`. The low bit is small.
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 128, .top_k = 4, .hidden = 2880, .intermediate = 2880,
     .layout = Layout::shuffled, .scale_rule = ScaleRule::rceil, .ties = Ties::even,
@@ -17,7 +16,7 @@ constexpr Tiling
     kSmallDown{.rows = 16, .waves = 8, .depth = 2, .producers = 0, .lds_bytes = 0},
     kMediumGateUp{.rows = 16, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 26192},
     kMediumDown{.rows = 16, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 19456},
-    kLargeGateUp{.rows = 32, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 36864},
+    kLargeGateUp{.rows = 32, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 49808},
     kLargeDown{.rows = 32, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 36864},
     kHugeGateUp{.rows = 80, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 89088},
     kHugeDown{.rows = 80, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 89088};

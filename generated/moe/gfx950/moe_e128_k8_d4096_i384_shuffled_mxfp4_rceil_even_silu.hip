@@ -4,8 +4,7 @@
 #include "../../targets/gfx950.hpp"
 #include "gate_up.hpp"
 #define WS_NAME moe_e128_k8_d4096_i384_shuffled_mxfp4_rceil_even_silu
-#define WS_SMALL_SORTED_TOKENS 32  // Unless it is 0, gate_up does the work of `prepare`.
-#define WS_MEDIUM_SORTED_TOKENS 128  // Unless it is 0, gate_up does the work of `prepare`.
+#define WS_SORTING_TIERS 0b011  // Where gate_up does the work of `prepare`. The low bit is small.
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 128, .top_k = 8, .hidden = 4096, .intermediate = 384,
     .layout = Layout::shuffled, .scale_rule = ScaleRule::rceil, .ties = Ties::even,
@@ -16,7 +15,7 @@ constexpr Tiling
     kSmallDown{.rows = 16, .waves = 12, .window_tokens = 1024, .lds_bytes = 149184},
     kMediumGateUp{.rows = 16, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 13904},
     kMediumDown{.rows = 16, .waves = 12, .window_tokens = 1024, .lds_bytes = 149184},
-    kLargeGateUp{.rows = 48, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 17408},
+    kLargeGateUp{.rows = 64, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 22528},
     kLargeDown{.rows = 48, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
     kHugeGateUp{.rows = 144, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 50176},
     kHugeDown{.rows = 80, .waves = 6, .window_tokens = 1024, .lds_bytes = 148320};

@@ -5,8 +5,7 @@
 #include "gate_up.hpp"
 #include "mxfp8.hpp"
 #define WS_NAME moe_e256_k6_d4096_i256_mxfp8_silu_interleave_clamp
-#define WS_SMALL_SORTED_TOKENS 32  // Unless it is 0, gate_up does the work of `prepare`.
-#define WS_MEDIUM_SORTED_TOKENS 128  // Unless it is 0, gate_up does the work of `prepare`.
+#define WS_SORTING_TIERS 0b011  // Where gate_up does the work of `prepare`. The low bit is small.
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 256, .top_k = 6, .hidden = 4096, .intermediate = 256,
     .layout = Layout::shuffled,
@@ -20,7 +19,7 @@ constexpr Tiling
     kMediumDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
     kLargeGateUp{.rows = 32, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 20480},
     kLargeDown{.rows = 32, .waves = 6, .window_tokens = 1024, .lds_bytes = 148320},
-    kHugeGateUp{.rows = 128, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 75776},
+    kHugeGateUp{.rows = 144, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 87040},
     kHugeDown{.rows = 48, .waves = 6, .window_tokens = 1024, .lds_bytes = 148320};
 }  // namespace ws::moe::WS_NAME
 #include "entries/prepare_few.hpp"

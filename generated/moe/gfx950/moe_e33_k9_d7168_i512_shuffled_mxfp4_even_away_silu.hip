@@ -4,8 +4,7 @@
 #include "../../targets/gfx950.hpp"
 #include "gate_up.hpp"
 #define WS_NAME moe_e33_k9_d7168_i512_shuffled_mxfp4_even_away_silu
-#define WS_SMALL_SORTED_TOKENS 32  // Unless it is 0, gate_up does the work of `prepare`.
-#define WS_MEDIUM_SORTED_TOKENS 128  // Unless it is 0, gate_up does the work of `prepare`.
+#define WS_SORTING_TIERS 0b011  // Where gate_up does the work of `prepare`. The low bit is small.
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 33, .top_k = 9, .hidden = 7168, .intermediate = 512,
     .layout = Layout::shuffled, .scale_rule = ScaleRule::even, .ties = Ties::away,

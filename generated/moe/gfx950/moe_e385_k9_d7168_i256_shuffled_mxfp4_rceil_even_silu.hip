@@ -4,8 +4,7 @@
 #include "../../targets/gfx950.hpp"
 #include "gate_up.hpp"
 #define WS_NAME moe_e385_k9_d7168_i256_shuffled_mxfp4_rceil_even_silu
-#define WS_SMALL_SORTED_TOKENS 32  // Unless it is 0, gate_up does the work of `prepare`.
-#define WS_MEDIUM_SORTED_TOKENS 0  // Unless it is 0, gate_up does the work of `prepare`.
+#define WS_SORTING_TIERS 0b001  // Where gate_up does the work of `prepare`. The low bit is small.
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 385, .top_k = 9, .hidden = 7168, .intermediate = 256,
     .layout = Layout::shuffled, .scale_rule = ScaleRule::rceil, .ties = Ties::even,
@@ -18,7 +17,7 @@ constexpr Tiling
     kMediumDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
     kLargeGateUp{.rows = 32, .waves = 12, .depth = 2, .producers = 0, .lds_bytes = 0},
     kLargeDown{.rows = 32, .waves = 6, .window_tokens = 1024, .lds_bytes = 148320},
-    kHugeGateUp{.rows = 128, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 43008},
+    kHugeGateUp{.rows = 144, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 50176},
     kHugeDown{.rows = 48, .waves = 6, .window_tokens = 1024, .lds_bytes = 148320};
 }  // namespace ws::moe::WS_NAME
 #include "entries/prepare_few.hpp"

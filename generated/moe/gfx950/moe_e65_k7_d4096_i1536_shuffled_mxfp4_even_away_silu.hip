@@ -4,8 +4,7 @@
 #include "../../targets/gfx950.hpp"
 #include "gate_up.hpp"
 #define WS_NAME moe_e65_k7_d4096_i1536_shuffled_mxfp4_even_away_silu
-#define WS_SMALL_SORTED_TOKENS 32  // Unless it is 0, gate_up does the work of `prepare`.
-#define WS_MEDIUM_SORTED_TOKENS 0  // Unless it is 0, gate_up does the work of `prepare`.
+#define WS_SORTING_TIERS 0b001  // Where gate_up does the work of `prepare`. The low bit is small.
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 65, .top_k = 7, .hidden = 4096, .intermediate = 1536,
     .layout = Layout::shuffled, .scale_rule = ScaleRule::even, .ties = Ties::away,
@@ -16,7 +15,7 @@ constexpr Tiling
     kSmallDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
     kMediumGateUp{.rows = 32, .waves = 12, .depth = 2, .producers = 0, .lds_bytes = 0},
     kMediumDown{.rows = 32, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
-    kLargeGateUp{.rows = 80, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 27648},
+    kLargeGateUp{.rows = 96, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 32768},
     kLargeDown{.rows = 80, .waves = 6, .window_tokens = 1024, .lds_bytes = 148320},
     kHugeGateUp{.rows = 144, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 50176},
     kHugeDown{.rows = 144, .waves = 6, .window_tokens = 1024, .lds_bytes = 148320};

@@ -4,8 +4,7 @@
 #include "../../targets/gfx950.hpp"
 #include "gate_up.hpp"
 #define WS_NAME moe_e8_k3_d512_i256_shuffled_mxfp4_even_away_silu
-#define WS_SMALL_SORTED_TOKENS 32  // Unless it is 0, gate_up does the work of `prepare`.
-#define WS_MEDIUM_SORTED_TOKENS 0  // Unless it is 0, gate_up does the work of `prepare`.
+#define WS_SORTING_TIERS 0b001  // Where gate_up does the work of `prepare`. The low bit is small.
 namespace ws::moe::WS_NAME {
 constexpr Problem kProblem{.experts = 8, .top_k = 3, .hidden = 512, .intermediate = 256,
     .layout = Layout::shuffled, .scale_rule = ScaleRule::even, .ties = Ties::away,

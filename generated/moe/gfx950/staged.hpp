@@ -30,6 +30,7 @@ struct StagedGemm {
   Operands in;
 
   WS_DEVICE void run() const {
+    delay_start();
     if (wave_index() >= kTiling.producers) {
       for_items([&](const auto& m_tile, u32 index, u32 part, u32 parts) {
         const u32 panel = part + (wave_index() - kTiling.producers) * parts;
@@ -43,6 +44,8 @@ struct StagedGemm {
   }
 
  private:
+  static constexpr u32 kWidest = kTiling.waves - kTiling.producers;  // An item's most panels.
+  static constexpr u32 kFewest = ceil_div(kPanels, kWidest);         // An M tile's fewest items.
   static constexpr u32 kChunks = kBlockChunks<kProblem>;
   static constexpr u32 kPitch = kChunks * kKTileBlocks + 2;  // Spreads rows over the banks.
   // Producers take a K tile in passes of kPassRows rows, with one chunk for each lane.
@@ -60,12 +63,12 @@ struct StagedGemm {
     return chunk * kKTileBlocks + block;
   }
 
-  // A consumer takes a K tile in *sweeps* over the row tiles. No more chunks, or weights widened
-  // for them, would fit in registers.
-  static constexpr int kSweepChunks = kChunks == 2 && kRowTiles <= 6 ? 4 : 2;
+  // A consumer goes through the row tiles with this many of a lane's chunks at a time. No more of
+  // them, or of the weights widened for them, would fit in registers.
+  static constexpr int kAtOnce = kChunks == 2 && kRowTiles <= 6 ? 4 : 2;
 
   struct Fragment {
-    u32x4 chunks[kSweepChunks];
+    u32x4 chunks[kAtOnce];
     u32 scales;
   };
 
@@ -80,7 +83,7 @@ struct StagedGemm {
       const u8* own_scales =
           reinterpret_cast<const u8*>(scales + lane_row()) + Scales::position(lane_quarter());
       Fragment fragment;
-      unrolled<kSweepChunks>([&](int n) {
+      unrolled<kAtOnce>([&](int n) {
         const int i = first_chunk + n;
         fragment.chunks[n] = own[place(i / kChunks * 4, i % kChunks)];
       });
@@ -97,7 +100,6 @@ struct StagedGemm {
   // as many as the last round has room for. In both phases each XCD takes a range of the items.
   template <class Body>
   WS_DEVICE void for_items(Body body) const {
-    constexpr u32 kWidest = kTiling.waves - kTiling.producers, kFewest = ceil_div(kPanels, kWidest);
     const u32 m_tiles = schedule.m_tiles();
     for (u32 first = 0, count; first < m_tiles; first += count) {
       u32 parts = kFewest;
@@ -115,6 +117,12 @@ struct StagedGemm {
         [[clang::always_inline]] body(schedule.m_tile(index), index, item % parts, parts);
       }
     }
+  }
+
+  // A workgroup loads nothing between two items. In lockstep, all would leave HBM idle together.
+  WS_DEVICE void delay_start() const {
+    if (WS_LIKELY(schedule.m_tiles() * kFewest <= kWorkgroups)) return;
+    for (u32 i = index_in_xcd() % 4; i > 0; --i) let_others_load<1536>();
   }
 
   // Holds the consumers back until the producers have asked for their tokens, whose loads would
@@ -213,8 +221,8 @@ struct StagedGemm {
   }
 
   WS_DEVICE void main_loop(const MTile& m_tile, u32 panel, typename Mma::Accumulators* acc) const {
-    // One row tile in one sweep has no branch, and a barrier and loads between K tiles.
-    constexpr bool kFinishesEach = kRowTiles > 1 || kLaneChunks<kProblem> > kSweepChunks;
+    // A single row tile, taken at once, needs no wait of its own: no branch follows its MFMAs.
+    constexpr bool kFinishesEach = kRowTiles > 1 || kLaneChunks<kProblem> > kAtOnce;
     const auto fetch = [&](u32 k_tile) __attribute__((always_inline)) {
       const bool wanted = kKTiles % kTiling.depth == 0 || k_tile < kKTiles;
       return Mma::fetch(in.weights, m_tile.expert, panel, k_tile, wanted);
@@ -223,16 +231,16 @@ struct StagedGemm {
       sync_workgroup();
       Mma::clip_scales(panels, k_tile == kKTiles - 1);
       // Each row tile is read from LDS while the one before is multiplied.
-      unrolled<kLaneChunks<kProblem> / kSweepChunks>([&](auto sweep) {
-        constexpr int kFirst = sweep * kSweepChunks;
+      unrolled<kLaneChunks<kProblem> / kAtOnce>([&](auto turn) {
+        constexpr int kFirst = turn * kAtOnce;
         Fragment rows[kRowTiles + 1] = {stage_of(k_tile).read(0, kFirst)};
         for_row_tiles<kRowTiles>(m_tile.rows, [&](int tile) {
           if (tile + 1 < kRowTiles) rows[tile + 1] = stage_of(k_tile).read(tile + 1, kFirst);
           keep_order();
           const auto operand_of = [&](int, int chunk) {
-            return Operand{rows[tile].chunks[chunk % kSweepChunks], rows[tile].scales};
+            return Operand{rows[tile].chunks[chunk % kAtOnce], rows[tile].scales};
           };
-          Mma::template multiply<1, kFirst, kFirst + kSweepChunks>(panels, operand_of, acc + tile);
+          Mma::template multiply<1, kFirst, kFirst + kAtOnce>(panels, operand_of, acc + tile);
         });
         if (kFinishesEach) Mma::template finish<kRowTiles>(acc);
       });

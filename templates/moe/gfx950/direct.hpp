@@ -49,8 +49,8 @@ struct DirectGemm {
   struct Stage {
     typename Mma::Panels panels;
     u32x4 chunks[kRowTiles][2][kChunks];
-    // A lane may need only half. As halves, clang would widen or pair them right after their load,
-    // and wait for it there.
+    // Whole words, though a lane may need only 16 bits. clang would widen or pair 16-bit values
+    // right after their load, and so wait for it there.
     u32 scales[kRowTiles];
 
     WS_DEVICE Operand operand(int tile, int chunk) {

@@ -6,6 +6,19 @@
 
 namespace ws::moe::WS_NAME {
 
+#if WS_SORTING_TIERS & 4
+WS_KERNEL(kLargeGateUp.threads()) WS_ENTRY(gate_up_large)(
+    const int* ids, const int* mask, u32 tokens, u32 experts, const u8* w1, const u8* w1_scales,
+    const u8* x, u32 x_row_bytes, u32 down_rows, const float* weights, const float* bias, u8* h,
+    u8* h_scales, TileList* down_lists, Route* routes, u32 wide_ids, const int* local_tokens,
+    float limit, u32* counters) {
+  using Kernel = SortingGateUp<kProblem, kLargeGateUp, kGateUpWorkgroups, 512>;
+  static_assert(Kernel::lds_bytes() == kLargeGateUp.lds_bytes);
+  Kernel{{ids, weights, mask, tokens, u32(kProblem.top_k), experts, wide_ids, local_tokens},
+      {w1, w1_scales, bias, limit}, {x, nullptr, tokens, x_row_bytes},
+      {h, h_scales, tokens * kProblem.top_k, counters}, down_rows, down_lists, routes}.run();
+}
+#else
 WS_KERNEL(kLargeGateUp.threads()) WS_ENTRY(gate_up_large)(
     const TileList* list, const u8* w1, const u8* w1_scales, const Route* routes, const u8* x,
     const u8* x_scales, u32 x_row_bytes, u32 tokens, const float* bias, u8* h, u8* h_scales,
@@ -16,6 +29,7 @@ WS_KERNEL(kLargeGateUp.threads()) WS_ENTRY(gate_up_large)(
   Kernel{list, {w1, w1_scales, bias, limit}, {routes, rows}, {x, x_scales, tokens, x_row_bytes},
       {h, h_scales, rows, counters}}.run();
 }
+#endif
 
 WS_KERNEL(kLargeDown.threads()) WS_ENTRY(down_large)(
     const TileList* list, const u8* w2, const u8* w2_scales, const u8* h, const u8* h_scales,

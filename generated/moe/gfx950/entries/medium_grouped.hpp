@@ -6,13 +6,13 @@
 
 namespace ws::moe::WS_NAME {
 
-#if WS_MEDIUM_SORTED_TOKENS
+#if WS_SORTING_TIERS & 2
 WS_KERNEL(kMediumGateUp.threads()) WS_ENTRY(gate_up_medium)(
     const int* ids, const int* mask, u32 tokens, u32 experts, const u8* w1, const u8* w1_scales,
     const u8* x, u32 x_row_bytes, u32 down_rows, const float* weights, const float* bias, u8* h,
     u8* h_scales, TileList* down_lists, Route* routes, u32 wide_ids, const int* local_tokens,
     float limit, u32* counters) {
-  using Kernel = SortingGateUp<kProblem, kMediumGateUp, kGateUpWorkgroups, WS_MEDIUM_SORTED_TOKENS>;
+  using Kernel = SortingGateUp<kProblem, kMediumGateUp, kGateUpWorkgroups, 128>;
   static_assert(Kernel::lds_bytes() == kMediumGateUp.lds_bytes);
   Kernel{{ids, weights, mask, tokens, u32(kProblem.top_k), experts, wide_ids, local_tokens},
       {w1, w1_scales, bias, limit}, {x, nullptr, tokens, x_row_bytes},
