@@ -9,8 +9,9 @@ _DIRECTIVE_OR_HEADING = r"(?:#|//)(?:\\\n|[^\n])*"
 _OPERATOR = r"[-+*/%&|^!~?:<=>()\[\]{}]"
 # Two operators could join into another, and 0xE + 1 into one number.
 _BESIDE_OPERATOR = rf"(?<={_OPERATOR}) (?=\w)|(?<=[\w)\]])(?!(?<=[eEpP]) [-+]) (?={_OPERATOR})"
-_BLANK = rf"(?<=[,;]) | (?=\{{)|{_BESIDE_OPERATOR}"
-_LITERAL_OR_BLANK = re.compile(f"{LITERAL}|{_DIRECTIVE_OR_HEADING}|{_BLANK}")
+_BLANK = rf"(?P<blank>(?<=[,;]) | (?=\{{)|{_BESIDE_OPERATOR})"
+_BREAK = r"(?P<last>[,{](?=\n *[^ #/\n])|;(?=\n *}))\n *"
+_LITERAL_OR_BLANK = re.compile(f"{LITERAL}|{_DIRECTIVE_OR_HEADING}|{_BLANK}|{_BREAK}")
 
 
 def without_comments(source: str) -> str:
@@ -21,6 +22,6 @@ def without_comments(source: str) -> str:
 
 
 def without_layout(source: str) -> str:
-    """Drops indentation, empty lines, and the blanks that punctuation makes needless."""
-    source = _LITERAL_OR_BLANK.sub(lambda match: match[0].strip(" "), source)
+    """Drops indentation, empty lines, and the blanks and breaks that punctuation makes needless."""
+    source = _LITERAL_OR_BLANK.sub(lambda m: "" if m["blank"] else m["last"] or m[0], source)
     return "\n".join(filter(None, map(str.lstrip, source.splitlines())))

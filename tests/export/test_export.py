@@ -128,12 +128,17 @@ def test_comments_stay_only_while_they_fit(monkeypatch):
 
 def test_literals_keep_their_blanks():
     source = 'void f(int a, int b) {\n\n  asm("v_mov a, b; {");\n}'
-    assert without_layout(source) == 'void f(int a,int b){\nasm("v_mov a, b; {");\n}'
+    assert without_layout(source) == 'void f(int a,int b){\nasm("v_mov a, b; {");}'
 
 
 def test_blanks_stay_where_tokens_would_join():
     source = "#define A (1 + b)\nint c = a - -b / *p + 0xE + (d) * e;"
     assert without_layout(source) == "#define A (1 + b)\nint c=a- -b/ *p +0xE + (d)*e;"
+
+
+def test_directives_keep_their_lines():
+    source = "int a[] = {\n  1,\n#define B 2,\n  3,\n  4};"
+    assert without_layout(source) == "int a[]={1,\n#define B 2,\n3,4};"
 
 
 def test_only_comments_are_dropped():
