@@ -23,7 +23,7 @@ LOSSES = (
     Loss("batched_gemm", {"tokens": 257}, "nothing shows a lead over aiter's Triton kernels"),
     Loss(
         "moe",
-        {"tokens": 513, "channels on MXFP8": 257},
+        {"tokens": 1025, "channels on MXFP8": 257},
         "aiter's published times beat ours on such narrow experts",
         most={"channels on MXFP8": 767},
     ),

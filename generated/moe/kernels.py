@@ -152,7 +152,7 @@ KERNELS.add("gfx950/moe_e256_k6_d4096_i256_mxfp8_silu_interleave_clamp.hip", dic
     down_rows=16, down_threads=448, down_workgroups=128), medium=Tier(sorts=1, gate_up_rows=16,
     gate_up_threads=512, down_rows=16, down_threads=448, down_workgroups=128), large=Tier(sorts=0,
     gate_up_rows=32, gate_up_threads=512, down_rows=32, down_threads=384, down_workgroups=128),
-    huge=Tier(sorts=0, gate_up_rows=144, gate_up_threads=512, down_rows=48, down_threads=384,
+    huge=Tier(sorts=0, gate_up_rows=128, gate_up_threads=512, down_rows=48, down_threads=384,
     down_workgroups=128), operand_bits=8, window_tokens=1024, few_tokens=512, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e256_k8_d7168_i256_shuffled_mxfp4_rceil_even_silu.hip", dict(experts=256,
     top_k=8, hidden=7168, intermediate=256, layout="shuffled", scale_rule="rceil", ties="even",

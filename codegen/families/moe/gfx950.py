@@ -288,5 +288,6 @@ class Gfx950Tiling(Tiling):
         if self.producers:
             consumer = accumulators + self.depth * self._weight_registers + 32 * widens
             consumer += 16 * (self._chunks == 2 and self._row_tiles <= 6)  # Four chunks at once.
+            consumer += 4 * (self._chunks == 2 and self._row_tiles > 8)  # ROCm 7.2 would spill.
             return max(consumer, held + self._producer_passes) + 44
         return accumulators + held + 32 * widens + 30

@@ -19,7 +19,7 @@ constexpr Tiling
     kMediumDown{.rows = 16, .waves = 7, .window_tokens = 1024, .lds_bytes = 148464},
     kLargeGateUp{.rows = 32, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 20480},
     kLargeDown{.rows = 32, .waves = 6, .window_tokens = 1024, .lds_bytes = 148320},
-    kHugeGateUp{.rows = 144, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 87040},
+    kHugeGateUp{.rows = 128, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 75776},
     kHugeDown{.rows = 48, .waves = 6, .window_tokens = 1024, .lds_bytes = 148320};
 }  // namespace ws::moe::WS_NAME
 #include "entries/prepare_few.hpp"
