@@ -6,12 +6,14 @@ from ..cpp import blank_comments
 from .manifest import Manifest
 
 WIDEST_ACCESS = 16  # In bytes.
+# A definition, or a header that is neither the family's own nor one of ours.
+_MAY_BRING_A_MACRO = r'#\s*(define|include\s*"\.\./(?!\.\./(targets|quant|_device)/))'
 
 
 def named_arguments(manifest: Manifest, before: str, bodies: str) -> list[str]:
     """Those in the text from a kernel's first signature on. A macro or an include may name any."""
     bodies = blank_comments(bodies)
-    if re.search(r"#\s*define", before + bodies) or re.search(r"#\s*include", bodies):
+    if re.search(_MAY_BRING_A_MACRO, before) or re.search(r"#\s*(define|include)", bodies):
         return manifest.arguments
     names = set(re.findall(r"(?<![.\w])\w+", bodies))
     return [name for name in manifest.arguments if name in names]

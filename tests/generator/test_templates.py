@@ -246,6 +246,7 @@ def test_a_formula_is_arithmetic_or_is_refused(words):
         ("", 'asm("// %0" :: "s"(rows));', True),
         ("#define LAST (rows - 1)\n", "", True),
         ("", '#include "more.hpp"', True),
+        ('#include "../../other/gfx950/macros.hpp"\n', "", True),
     ],
 )
 def test_a_kernel_takes_only_the_arguments_that_it_can_name(project, folder, before, body, takes):

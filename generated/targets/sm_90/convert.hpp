@@ -100,7 +100,7 @@ WS_DEVICE u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
 }
 
 // The larger magnitude in each half, with the sign of the product. A NaN is the largest.
-WS_DEVICE u32 larger_magnitude_bf16x2(u32 a, u32 b) {
+WS_YIELDS WS_DEVICE u32 larger_magnitude_bf16x2(u32 a, u32 b) {
   asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }

@@ -72,7 +72,7 @@ constexpr u32 kQuickFp4End = 0x7C00;  // The bits of 2^121.
 // kQuickFp4End and 7 times the scale. Near 64 v, bf16's step is what FP4's is near v, so taking
 // 64 v away and adding it again rounds v. FP4's step stops shrinking at twice the scale, so values
 // under `least` take 64 times that instead.
-WS_DEVICE u32x4 quickly_round_to_fp4(u32x4 values, u32 scale) {
+WS_YIELDS WS_DEVICE u32x4 quickly_round_to_fp4(u32x4 values, u32 scale) {
   constexpr u32 k64 = 0x42804280, kSigns = 0x80008000;
   const u32 least = larger(scale * 0x00800080 + 0x00400040, 0x00600060u);  // 1.5 times the scale.
 #pragma unroll

@@ -10,7 +10,7 @@ namespace ws::matmul {
 // As quant::peak_of, in half the instructions.
 WS_DEVICE u32 peak_of(const WideBlock& block) {
   const auto& [a, b, c, d] = block.chunks;
-  constexpr auto larger = larger_magnitude_bf16x2;
+  constexpr auto larger = larger_magnitude_bf16x2<>;
   const auto column = [&](int n) { return larger(larger(a[n], b[n]), larger(c[n], d[n])); };
   const u32 pair = larger(larger(column(0), column(1)), larger(column(2), column(3)));
   return larger(pair, repeat_half(pair, 1)) & 0x7FFF;
@@ -31,7 +31,7 @@ struct MxValues<Format::mxfp4> {
       for (u32x4& chunk : block.chunks) chunk = rounded(Quantizer::break_ties(chunk), scale);
     };
     if (Quantizer::kStaysUnderSeven && amax < kQuickFp4End) [[likely]]
-      round_by(quickly_round_to_fp4);
+      round_by(quickly_round_to_fp4<>);
     else round_by(round_to_fp4);
   }
 
