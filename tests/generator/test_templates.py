@@ -254,4 +254,4 @@ def test_a_kernel_takes_only_the_arguments_that_it_can_name(project, folder, bef
     files = project.generate()
     source = files[f"{NAME}/gfx950/{NAME}_hidden4128_scale_rule_even.hip"].decode()
     assert ("int rows" in source, "float eps" in source) == (takes, True)
-    assert (b'"rows": rows' in files[f"{NAME}/dispatcher.py"]) == takes
+    assert (b'omits=("rows",)' not in files[f"{NAME}/kernels.py"]) == takes
