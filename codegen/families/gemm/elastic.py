@@ -29,8 +29,11 @@ _MOST_BAND = 8
 _ALIASING_BYTES = 256 << 10
 _LOADING_TURNS = 4  # Between fewer row tiles, the weights' loads would come as a burst.
 _SHORTLIST = 24  # Few of the cheapest tilings have the registers to grow.
-_STEEPEST = 1.18  # For one more row, by the estimate. The rest, up to 1.25, is for its error.
-_STEP_PENALTY = 3
+# For one more row, by the estimate. The rest, up to 1.25, is for its error, which is greater
+# between two tilings than within one.
+_STEEPEST, _STEEPEST_HANDOVER = 1.18, 1.12
+_SLOWEST = 1.05  # At the planned M, over the least time there. A smooth step is worth no more.
+_PENALTY = 3
 
 
 def by_cost(
@@ -162,14 +165,15 @@ def _score(tiling: Gfx950Tiling, end: int, following: Gfx950Tiling | None, least
     def cost(m: int) -> float:
         return (following if following and m > end else tiling).cost_at(m)
 
+    def excess(size: int) -> float:
+        after = min(cost(size + 1), cost(size) + tail_microseconds(tiling.spec))
+        steepest = _STEEPEST_HANDOVER if following and size == end else _STEEPEST
+        return max(after / (least if size == m else cost(size)) - steepest, 0)
+
     m = tiling.range.planned_m
     weights = {3 * m // 8: 1, m // 2 + 1: 2, m: 4, 3 * m // 2: 1, 2 * m: 2, 3 * m: 1}
-    sizes = {m, end, min(tiling.full_round, end)}
+    sizes = {m, end, min(tiling.full_round, end) if following else 2 * end}
     mean = sum(weight * math.log(cost(size)) for size, weight in weights.items())
     mean /= sum(weights.values())
-    tail = tail_microseconds(tiling.spec)
-    steps = (
-        min(cost(size + 1), cost(size) + tail) / (least if size == m else cost(size))
-        for size in sizes
-    )
-    return mean + _STEP_PENALTY * sum(max(step - _STEEPEST, 0) for step in steps)
+    slowness = max(cost(m) / least - _SLOWEST, 0)
+    return mean + _PENALTY * (slowness + sum(map(excess, sizes)))

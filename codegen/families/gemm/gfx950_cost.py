@@ -117,7 +117,10 @@ def _memory(t: "Gfx950Tiling", m: int, down: int, rows: int, rounds: int, runnin
     per_xcd = max(running / t.target.xcds, 1)
     band = min(t.band, down, per_xcd)
     # Loads return in order, so all come at HBM's pace unless a stagger gathers the misses.
-    trip = _NEAR_TRIP + (_FAR_TRIP - _NEAR_TRIP) / (band if t.stagger and t.k_tiles > 1 else 1)
+    gathered = band if t.stagger and t.k_tiles > 1 else 1
+    if t.spec.a_format is MXFP4:  # Its activations miss too, if few columns share them.
+        gathered = max(min(gathered, t.width / 2), 1)
+    trip = _NEAR_TRIP + (_FAR_TRIP - _NEAR_TRIP) / gathered
     trips = max((own_a + own_b) / _BYTES_IN_FLIGHT, 1 / t.row_stages)
     if t.spec.a_format is not MXFP4:
         trips *= 1 + _PADDING * (t.k_tile / k - 1)

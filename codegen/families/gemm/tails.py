@@ -23,7 +23,7 @@ def tails(tilings: Sequence[Gfx950Tiling], ends: Sequence[int]) -> Iterator[tupl
         return tiling_at(m).cost_at(m)
 
     last = 0
-    for edge in sorted({*ends, *(t.full_round * count for t in tilings for count in (1, 2))}):
+    for edge in sorted({*ends, *(t.full_round * count for t in tilings for count in (1, 2, 3))}):
         if edge < last or not tiling_at(edge).elastic or cost(edge + 1) < _STEEP * cost(edge):
             continue
         head = Plan.head(edge)

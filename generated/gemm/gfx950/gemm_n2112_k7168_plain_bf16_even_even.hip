@@ -20,8 +20,8 @@ constexpr Tiling kM64{.rows = 32, .cols = 128, .waves = 4, .slices = 1, .steps =
     .splits = 7, .band = 2, .stagger = 2, .fused = 1, .elastic = 1, .lds_bytes = 19488};
 constexpr Tiling kM256{.rows = 64, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 3,
     .splits = 4, .band = 7, .stagger = 7, .fused = 1, .elastic = 2, .lds_bytes = 21536};
-constexpr Tiling kM1024{.rows = 96, .cols = 128, .waves = 8, .slices = 2, .steps = 2, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 3, .lds_bytes = 156736};
+constexpr Tiling kM1024{.rows = 64, .cols = 192, .waves = 6, .slices = 1, .steps = 4, .stages = 2,
+    .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 2, .lds_bytes = 38944};
 constexpr Tiling kLarge{.rows = 192, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 4, .lds_bytes = 64576};
 }  // namespace ws::gemm::WS_NAME

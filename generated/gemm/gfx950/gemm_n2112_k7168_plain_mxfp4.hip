@@ -16,13 +16,13 @@ constexpr Tiling kM16{.rows = 16, .cols = 16, .waves = 4, .slices = 4, .steps = 
     .splits = 1, .band = 1, .stagger = 0, .fused = 0, .ragged = 0, .lds_bytes = 23584};
 constexpr Tiling kM32{.rows = 32, .cols = 48, .waves = 3, .slices = 1, .steps = 4, .stages = 3,
     .splits = 4, .band = 1, .stagger = 0, .fused = 0, .ragged = 0, .lds_bytes = 19488};
-constexpr Tiling kM64{.rows = 64, .cols = 32, .waves = 4, .slices = 4, .steps = 2, .stages = 3,
+constexpr Tiling kM64{.rows = 64, .cols = 32, .waves = 8, .slices = 4, .steps = 2, .stages = 3,
     .splits = 1, .band = 3, .stagger = 3, .fused = 0, .elastic = 2, .lds_bytes = 106560};
-constexpr Tiling kM256{.rows = 96, .cols = 64, .waves = 6, .slices = 3, .steps = 2, .stages = 3,
-    .splits = 1, .band = 7, .stagger = 10, .fused = 0, .elastic = 3, .lds_bytes = 158304};
-constexpr Tiling kM1024{.rows = 64, .cols = 192, .waves = 6, .slices = 1, .steps = 4, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 2, .lds_bytes = 38944};
+constexpr Tiling kM256{.rows = 128, .cols = 64, .waves = 4, .slices = 2, .steps = 2, .stages = 2,
+    .splits = 1, .band = 7, .stagger = 7, .fused = 0, .elastic = 4, .lds_bytes = 143424};
+constexpr Tiling kM1024{.rows = 96, .cols = 192, .waves = 6, .slices = 1, .steps = 2, .stages = 3,
+    .splits = 1, .band = 8, .stagger = 8, .fused = 0, .elastic = 3, .lds_bytes = 32288};
 constexpr Tiling kLarge{.rows = 192, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 4, .lds_bytes = 64576};
+    .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 5, .lds_bytes = 64576};
 }  // namespace ws::gemm::WS_NAME
 #include "entries/linear.hpp"

@@ -16,14 +16,14 @@ constexpr Tiling kM16{.rows = 16, .cols = 64, .waves = 4, .slices = 1, .steps = 
     .splits = 7, .band = 1, .stagger = 0, .fused = 1, .ragged = 0, .lds_bytes = 9744};
 constexpr Tiling kM32{.rows = 32, .cols = 64, .waves = 4, .slices = 1, .steps = 4, .stages = 2,
     .splits = 7, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 19488};
-constexpr Tiling kM64{.rows = 32, .cols = 128, .waves = 4, .slices = 1, .steps = 4, .stages = 2,
-    .splits = 7, .band = 2, .stagger = 2, .fused = 1, .elastic = 1, .lds_bytes = 19488};
-constexpr Tiling kM256{.rows = 64, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 3,
-    .splits = 4, .band = 7, .stagger = 7, .fused = 1, .elastic = 2, .lds_bytes = 21536};
-constexpr Tiling kM1024{.rows = 96, .cols = 128, .waves = 4, .slices = 1, .steps = 4, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 3, .lds_bytes = 58432};
+constexpr Tiling kM64{.rows = 32, .cols = 192, .waves = 6, .slices = 1, .steps = 4, .stages = 2,
+    .splits = 7, .band = 3, .stagger = 2, .fused = 1, .elastic = 1, .lds_bytes = 19488};
+constexpr Tiling kM256{.rows = 96, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 3,
+    .splits = 4, .band = 7, .stagger = 7, .fused = 1, .elastic = 3, .lds_bytes = 32288};
+constexpr Tiling kM1024{.rows = 96, .cols = 192, .waves = 6, .slices = 1, .steps = 4, .stages = 2,
+    .splits = 1, .band = 8, .stagger = 5, .fused = 0, .elastic = 3, .lds_bytes = 58432};
 constexpr Tiling kLarge{.rows = 256, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 4, .lds_bytes = 86080};
+    .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 5, .lds_bytes = 86080};
 }  // namespace ws::gemm::WS_NAME
 #include "entries/linear.hpp"
 #include "entries/quantize.hpp"

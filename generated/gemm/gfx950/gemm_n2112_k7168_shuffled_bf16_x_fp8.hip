@@ -18,12 +18,12 @@ constexpr Tiling kM32{.rows = 32, .cols = 64, .waves = 8, .slices = 2, .steps = 
     .splits = 7, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 35584};
 constexpr Tiling kM64{.rows = 64, .cols = 128, .waves = 8, .slices = 1, .steps = 2, .stages = 3,
     .splits = 7, .band = 2, .stagger = 4, .fused = 1, .elastic = 2, .lds_bytes = 38400};
-constexpr Tiling kM256{.rows = 64, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
-    .splits = 4, .band = 7, .stagger = 7, .fused = 1, .elastic = 2, .lds_bytes = 38400};
-constexpr Tiling kM1024{.rows = 96, .cols = 96, .waves = 6, .slices = 2, .steps = 1, .stages = 2,
-    .splits = 1, .band = 11, .stagger = 8, .fused = 0, .elastic = 3, .lds_bytes = 131328};
+constexpr Tiling kM256{.rows = 96, .cols = 256, .waves = 8, .slices = 1, .steps = 1, .stages = 3,
+    .splits = 4, .band = 7, .stagger = 7, .fused = 1, .elastic = 3, .lds_bytes = 31488};
+constexpr Tiling kM1024{.rows = 96, .cols = 192, .waves = 6, .slices = 1, .steps = 2, .stages = 2,
+    .splits = 1, .band = 8, .stagger = 5, .fused = 0, .elastic = 3, .lds_bytes = 57600};
 constexpr Tiling kLarge{.rows = 256, .cols = 256, .waves = 8, .slices = 1, .steps = 1, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 4, .lds_bytes = 83968};
+    .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 5, .lds_bytes = 83968};
 }  // namespace ws::gemm::WS_NAME
 #include "entries/linear.hpp"
 #include "entries/quantize_fp8.hpp"

@@ -19,10 +19,10 @@ constexpr Tiling kM32{.rows = 32, .cols = 16, .waves = 2, .slices = 2, .steps = 
     .splits = 14, .band = 1, .stagger = 0, .fused = 0, .ragged = 0, .lds_bytes = 38912};
 constexpr Tiling kM64{.rows = 32, .cols = 32, .waves = 4, .slices = 4, .steps = 1, .stages = 2,
     .splits = 7, .band = 4, .stagger = 2, .fused = 0, .elastic = 1, .lds_bytes = 83968};
-constexpr Tiling kM256{.rows = 96, .cols = 64, .waves = 4, .slices = 2, .steps = 1, .stages = 2,
-    .splits = 7, .band = 9, .stagger = 4, .fused = 0, .elastic = 3, .lds_bytes = 153600};
-constexpr Tiling kM1024{.rows = 96, .cols = 128, .waves = 4, .slices = 1, .steps = 1, .stages = 3,
-    .splits = 4, .band = 8, .stagger = 7, .fused = 0, .elastic = 3, .lds_bytes = 55296};
+constexpr Tiling kM256{.rows = 64, .cols = 64, .waves = 4, .slices = 2, .steps = 1, .stages = 3,
+    .splits = 7, .band = 9, .stagger = 4, .fused = 0, .elastic = 2, .lds_bytes = 102400};
+constexpr Tiling kM1024{.rows = 128, .cols = 128, .waves = 4, .slices = 1, .steps = 1, .stages = 2,
+    .splits = 7, .band = 8, .stagger = 8, .fused = 0, .elastic = 4, .lds_bytes = 73728};
 constexpr Tiling kLarge{.rows = 128, .cols = 128, .waves = 4, .slices = 1, .steps = 1, .stages = 2,
     .splits = 2, .band = 8, .stagger = 6, .fused = 0, .elastic = 4, .lds_bytes = 73728};
 }  // namespace ws::gemm::WS_NAME

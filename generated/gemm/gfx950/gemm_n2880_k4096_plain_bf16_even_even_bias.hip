@@ -15,10 +15,10 @@ constexpr Tiling kM16{.rows = 16, .cols = 48, .waves = 3, .slices = 1, .steps = 
     .splits = 4, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 9744};
 constexpr Tiling kM32{.rows = 32, .cols = 48, .waves = 6, .slices = 2, .steps = 2, .stages = 2,
     .splits = 4, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 31776};
-constexpr Tiling kM64{.rows = 32, .cols = 192, .waves = 6, .slices = 1, .steps = 4, .stages = 2,
-    .splits = 4, .band = 4, .stagger = 2, .fused = 1, .elastic = 1, .lds_bytes = 19488};
-constexpr Tiling kM256{.rows = 32, .cols = 192, .waves = 6, .slices = 1, .steps = 4, .stages = 3,
-    .splits = 1, .band = 8, .stagger = 4, .fused = 1, .elastic = 1, .lds_bytes = 19488};
+constexpr Tiling kM64{.rows = 32, .cols = 192, .waves = 6, .slices = 1, .steps = 2, .stages = 3,
+    .splits = 4, .band = 4, .stagger = 4, .fused = 1, .elastic = 1, .lds_bytes = 10784};
+constexpr Tiling kM256{.rows = 64, .cols = 128, .waves = 8, .slices = 2, .steps = 2, .stages = 3,
+    .splits = 1, .band = 11, .stagger = 4, .fused = 1, .elastic = 2, .lds_bytes = 104480};
 constexpr Tiling kM1024{.rows = 192, .cols = 192, .waves = 6, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 8, .stagger = 8, .fused = 0, .elastic = 4, .lds_bytes = 64576};
 constexpr Tiling kLarge{.rows = 128, .cols = 384, .waves = 8, .slices = 1, .steps = 2, .stages = 2,

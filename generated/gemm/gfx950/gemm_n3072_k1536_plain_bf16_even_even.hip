@@ -15,12 +15,12 @@ constexpr Tiling kM16{.rows = 16, .cols = 16, .waves = 3, .slices = 3, .steps = 
     .splits = 1, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 17440};
 constexpr Tiling kM32{.rows = 32, .cols = 16, .waves = 6, .slices = 6, .steps = 1, .stages = 2,
     .splits = 1, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 40480};
-constexpr Tiling kM64{.rows = 16, .cols = 64, .waves = 4, .slices = 2, .steps = 2, .stages = 3,
-    .splits = 1, .band = 4, .stagger = 3, .fused = 1, .elastic = 1, .lds_bytes = 18464};
-constexpr Tiling kM256{.rows = 32, .cols = 192, .waves = 6, .slices = 1, .steps = 4, .stages = 3,
-    .splits = 1, .band = 8, .stagger = 3, .fused = 1, .elastic = 1, .lds_bytes = 19488};
-constexpr Tiling kM1024{.rows = 160, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 3, .fused = 1, .elastic = 4, .lds_bytes = 53824};
+constexpr Tiling kM64{.rows = 32, .cols = 64, .waves = 6, .slices = 3, .steps = 2, .stages = 2,
+    .splits = 1, .band = 4, .stagger = 2, .fused = 1, .elastic = 1, .lds_bytes = 52768};
+constexpr Tiling kM256{.rows = 32, .cols = 192, .waves = 6, .slices = 1, .steps = 2, .stages = 3,
+    .splits = 1, .band = 8, .stagger = 6, .fused = 1, .elastic = 1, .lds_bytes = 10784};
+constexpr Tiling kM1024{.rows = 128, .cols = 192, .waves = 6, .slices = 1, .steps = 2, .stages = 2,
+    .splits = 1, .band = 8, .stagger = 6, .fused = 1, .elastic = 4, .lds_bytes = 43040};
 constexpr Tiling kLarge{.rows = 128, .cols = 384, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 4, .lds_bytes = 43040};
 }  // namespace ws::gemm::WS_NAME

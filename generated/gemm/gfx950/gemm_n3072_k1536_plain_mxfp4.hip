@@ -17,9 +17,9 @@ constexpr Tiling kM32{.rows = 32, .cols = 16, .waves = 3, .slices = 3, .steps = 
     .splits = 1, .band = 1, .stagger = 0, .fused = 0, .ragged = 0, .lds_bytes = 34336};
 constexpr Tiling kM64{.rows = 64, .cols = 32, .waves = 3, .slices = 3, .steps = 2, .stages = 2,
     .splits = 1, .band = 2, .stagger = 2, .fused = 0, .elastic = 2, .lds_bytes = 80960};
-constexpr Tiling kM256{.rows = 64, .cols = 128, .waves = 4, .slices = 1, .steps = 4, .stages = 2,
-    .splits = 1, .band = 10, .stagger = 3, .fused = 0, .elastic = 2, .lds_bytes = 38944};
-constexpr Tiling kM1024{.rows = 192, .cols = 192, .waves = 6, .slices = 1, .steps = 2, .stages = 2,
+constexpr Tiling kM256{.rows = 64, .cols = 96, .waves = 6, .slices = 1, .steps = 4, .stages = 3,
+    .splits = 1, .band = 8, .stagger = 3, .fused = 0, .elastic = 2, .lds_bytes = 38944};
+constexpr Tiling kM1024{.rows = 192, .cols = 224, .waves = 7, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 4, .lds_bytes = 64576};
 constexpr Tiling kLarge{.rows = 128, .cols = 384, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 4, .lds_bytes = 43040};

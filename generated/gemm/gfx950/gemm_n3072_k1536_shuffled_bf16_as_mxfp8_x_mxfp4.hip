@@ -16,12 +16,12 @@ constexpr Tiling kM16{.rows = 16, .cols = 16, .waves = 6, .slices = 6, .steps = 
     .splits = 1, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 32800};
 constexpr Tiling kM32{.rows = 32, .cols = 16, .waves = 6, .slices = 6, .steps = 2, .stages = 1,
     .splits = 1, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 64032};
-constexpr Tiling kM64{.rows = 16, .cols = 64, .waves = 8, .slices = 4, .steps = 1, .stages = 3,
-    .splits = 1, .band = 4, .stagger = 3, .fused = 1, .elastic = 1, .lds_bytes = 34848};
-constexpr Tiling kM256{.rows = 32, .cols = 192, .waves = 6, .slices = 1, .steps = 4, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 3, .fused = 1, .elastic = 1, .lds_bytes = 35872};
-constexpr Tiling kM1024{.rows = 96, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 3,
-    .splits = 1, .band = 8, .stagger = 6, .fused = 1, .elastic = 3, .lds_bytes = 56864};
+constexpr Tiling kM64{.rows = 16, .cols = 64, .waves = 8, .slices = 4, .steps = 2, .stages = 2,
+    .splits = 1, .band = 4, .stagger = 2, .fused = 1, .elastic = 1, .lds_bytes = 52256};
+constexpr Tiling kM256{.rows = 64, .cols = 128, .waves = 8, .slices = 2, .steps = 2, .stages = 3,
+    .splits = 1, .band = 10, .stagger = 3, .fused = 1, .elastic = 2, .lds_bytes = 137248};
+constexpr Tiling kM1024{.rows = 64, .cols = 384, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
+    .splits = 1, .band = 8, .stagger = 6, .fused = 1, .elastic = 2, .lds_bytes = 37920};
 constexpr Tiling kLarge{.rows = 160, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 5, .lds_bytes = 94784};
 }  // namespace ws::gemm::WS_NAME

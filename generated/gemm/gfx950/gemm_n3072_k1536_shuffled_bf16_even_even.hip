@@ -19,7 +19,7 @@ constexpr Tiling kM32{.rows = 32, .cols = 16, .waves = 6, .slices = 6, .steps = 
 constexpr Tiling kM64{.rows = 16, .cols = 64, .waves = 4, .slices = 2, .steps = 2, .stages = 3,
     .splits = 1, .band = 4, .stagger = 3, .fused = 1, .elastic = 1, .lds_bytes = 18464};
 constexpr Tiling kM256{.rows = 16, .cols = 192, .waves = 3, .slices = 1, .steps = 4, .stages = 1,
-    .splits = 1, .band = 8, .stagger = 1, .fused = 1, .elastic = 0, .lds_bytes = 10272};
+    .splits = 1, .band = 4, .stagger = 1, .fused = 1, .elastic = 0, .lds_bytes = 10272};
 constexpr Tiling kM1024{.rows = 96, .cols = 192, .waves = 6, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 8, .stagger = 6, .fused = 1, .elastic = 3, .lds_bytes = 32288};
 constexpr Tiling kLarge{.rows = 256, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,

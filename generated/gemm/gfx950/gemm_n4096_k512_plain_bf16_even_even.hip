@@ -22,8 +22,8 @@ constexpr Tiling kM256{.rows = 64, .cols = 128, .waves = 4, .slices = 1, .steps 
     .splits = 1, .band = 8, .stagger = 2, .fused = 1, .elastic = 2, .lds_bytes = 21536};
 constexpr Tiling kM1024{.rows = 128, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 8, .stagger = 2, .fused = 1, .elastic = 4, .lds_bytes = 43040};
-constexpr Tiling kLarge{.rows = 192, .cols = 224, .waves = 7, .slices = 1, .steps = 2, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 2, .fused = 0, .elastic = 6, .lds_bytes = 64576};
+constexpr Tiling kLarge{.rows = 160, .cols = 224, .waves = 7, .slices = 1, .steps = 2, .stages = 2,
+    .splits = 1, .band = 8, .stagger = 2, .fused = 0, .elastic = 5, .lds_bytes = 53824};
 }  // namespace ws::gemm::WS_NAME
 #include "entries/linear.hpp"
 #include "entries/quantize.hpp"

@@ -15,8 +15,8 @@ constexpr Tiling kM4{.rows = 4, .cols = 64, .waves = 4, .slices = 1, .steps = 4,
     .splits = 1, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 1680};
 constexpr Tiling kM16{.rows = 16, .cols = 64, .waves = 4, .slices = 1, .steps = 4, .stages = 1,
     .splits = 1, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 5136};
-constexpr Tiling kM32{.rows = 32, .cols = 16, .waves = 4, .slices = 4, .steps = 1, .stages = 1,
-    .splits = 1, .band = 1, .stagger = 0, .fused = 1, .ragged = 0, .lds_bytes = 17936};
+constexpr Tiling kM32{.rows = 32, .cols = 32, .waves = 2, .slices = 1, .steps = 4, .stages = 1,
+    .splits = 1, .band = 1, .stagger = 0, .fused = 1, .ragged = 0, .lds_bytes = 9744};
 constexpr Tiling kM64{.rows = 16, .cols = 128, .waves = 4, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 4, .stagger = 2, .fused = 1, .elastic = 1, .lds_bytes = 5664};
 constexpr Tiling kM256{.rows = 64, .cols = 128, .waves = 4, .slices = 1, .steps = 2, .stages = 2,

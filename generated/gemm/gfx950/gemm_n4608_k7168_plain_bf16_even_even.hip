@@ -18,8 +18,8 @@ constexpr Tiling kM32{.rows = 32, .cols = 128, .waves = 4, .slices = 1, .steps =
     .splits = 7, .band = 1, .stagger = 0, .fused = 1, .ragged = 1, .lds_bytes = 10784};
 constexpr Tiling kM64{.rows = 64, .cols = 224, .waves = 7, .slices = 1, .steps = 2, .stages = 3,
     .splits = 4, .band = 3, .stagger = 3, .fused = 1, .elastic = 2, .lds_bytes = 21536};
-constexpr Tiling kM256{.rows = 64, .cols = 128, .waves = 4, .slices = 1, .steps = 4, .stages = 2,
-    .splits = 1, .band = 7, .stagger = 7, .fused = 0, .elastic = 2, .lds_bytes = 38944};
+constexpr Tiling kM256{.rows = 96, .cols = 96, .waves = 6, .slices = 2, .steps = 2, .stages = 2,
+    .splits = 1, .band = 5, .stagger = 5, .fused = 0, .elastic = 3, .lds_bytes = 132160};
 constexpr Tiling kM1024{.rows = 160, .cols = 128, .waves = 4, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 7, .stagger = 7, .fused = 0, .elastic = 5, .lds_bytes = 53824};
 constexpr Tiling kLarge{.rows = 192, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,

@@ -18,10 +18,10 @@ constexpr Tiling kM32{.rows = 32, .cols = 16, .waves = 2, .slices = 2, .steps = 
 constexpr Tiling kM64{.rows = 32, .cols = 32, .waves = 4, .slices = 4, .steps = 2, .stages = 2,
     .splits = 4, .band = 4, .stagger = 2, .fused = 0, .elastic = 1, .lds_bytes = 53280};
 constexpr Tiling kM256{.rows = 64, .cols = 32, .waves = 4, .slices = 4, .steps = 2, .stages = 3,
-    .splits = 1, .band = 8, .stagger = 7, .fused = 0, .elastic = 2, .lds_bytes = 106560};
-constexpr Tiling kM1024{.rows = 96, .cols = 64, .waves = 6, .slices = 3, .steps = 2, .stages = 3,
-    .splits = 1, .band = 8, .stagger = 10, .fused = 0, .elastic = 3, .lds_bytes = 158304};
-constexpr Tiling kLarge{.rows = 160, .cols = 128, .waves = 4, .slices = 1, .steps = 2, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 8, .fused = 0, .elastic = 4, .lds_bytes = 53824};
+    .splits = 2, .band = 8, .stagger = 4, .fused = 0, .elastic = 2, .lds_bytes = 106560};
+constexpr Tiling kM1024{.rows = 128, .cols = 64, .waves = 4, .slices = 2, .steps = 2, .stages = 2,
+    .splits = 2, .band = 8, .stagger = 7, .fused = 0, .elastic = 4, .lds_bytes = 143424};
+constexpr Tiling kLarge{.rows = 96, .cols = 128, .waves = 8, .slices = 2, .steps = 2, .stages = 2,
+    .splits = 1, .band = 8, .stagger = 6, .fused = 0, .elastic = 3, .lds_bytes = 156736};
 }  // namespace ws::gemm::WS_NAME
 #include "entries/linear.hpp"

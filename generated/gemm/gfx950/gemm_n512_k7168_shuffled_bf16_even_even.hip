@@ -21,8 +21,8 @@ constexpr Tiling kM256{.rows = 32, .cols = 128, .waves = 8, .slices = 2, .steps 
     .splits = 4, .band = 8, .stagger = 2, .fused = 1, .elastic = 1, .lds_bytes = 69664};
 constexpr Tiling kM1024{.rows = 64, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 3,
     .splits = 4, .band = 8, .stagger = 7, .fused = 1, .elastic = 2, .lds_bytes = 21536};
-constexpr Tiling kLarge{.rows = 64, .cols = 256, .waves = 8, .slices = 1, .steps = 4, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 3, .fused = 1, .elastic = 2, .lds_bytes = 38944};
+constexpr Tiling kLarge{.rows = 128, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
+    .splits = 2, .band = 8, .stagger = 4, .fused = 1, .elastic = 4, .lds_bytes = 43040};
 }  // namespace ws::gemm::WS_NAME
 #include "entries/linear.hpp"
 #include "entries/quantize.hpp"

@@ -16,10 +16,10 @@ constexpr Tiling kM16{.rows = 16, .cols = 32, .waves = 2, .slices = 1, .steps = 
     .splits = 1, .band = 1, .stagger = 0, .fused = 0, .ragged = 0, .lds_bytes = 19488};
 constexpr Tiling kM32{.rows = 32, .cols = 32, .waves = 2, .slices = 2, .steps = 2, .stages = 3,
     .splits = 1, .band = 1, .stagger = 0, .fused = 0, .ragged = 0, .lds_bytes = 27680};
-constexpr Tiling kM64{.rows = 32, .cols = 64, .waves = 4, .slices = 2, .steps = 4, .stages = 2,
-    .splits = 1, .band = 2, .stagger = 2, .fused = 0, .elastic = 1, .lds_bytes = 53280};
-constexpr Tiling kM256{.rows = 64, .cols = 128, .waves = 4, .slices = 1, .steps = 4, .stages = 2,
-    .splits = 1, .band = 4, .stagger = 4, .fused = 0, .elastic = 2, .lds_bytes = 38944};
+constexpr Tiling kM64{.rows = 32, .cols = 128, .waves = 4, .slices = 1, .steps = 4, .stages = 3,
+    .splits = 1, .band = 4, .stagger = 4, .fused = 0, .elastic = 1, .lds_bytes = 19488};
+constexpr Tiling kM256{.rows = 64, .cols = 192, .waves = 6, .slices = 1, .steps = 4, .stages = 2,
+    .splits = 1, .band = 6, .stagger = 4, .fused = 0, .elastic = 2, .lds_bytes = 38944};
 constexpr Tiling kM1024{.rows = 192, .cols = 224, .waves = 7, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 8, .stagger = 8, .fused = 0, .elastic = 4, .lds_bytes = 64576};
 constexpr Tiling kLarge{.rows = 128, .cols = 384, .waves = 8, .slices = 1, .steps = 2, .stages = 2,

@@ -20,8 +20,8 @@ constexpr Tiling kM64{.rows = 32, .cols = 128, .waves = 4, .slices = 1, .steps =
     .splits = 1, .band = 4, .stagger = 5, .fused = 1, .elastic = 1, .lds_bytes = 19488};
 constexpr Tiling kM256{.rows = 64, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 3,
     .splits = 1, .band = 9, .stagger = 9, .fused = 1, .elastic = 2, .lds_bytes = 21536};
-constexpr Tiling kM1024{.rows = 192, .cols = 224, .waves = 7, .slices = 1, .steps = 2, .stages = 2,
-    .splits = 1, .band = 8, .stagger = 9, .fused = 0, .elastic = 5, .lds_bytes = 64576};
+constexpr Tiling kM1024{.rows = 192, .cols = 256, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
+    .splits = 1, .band = 9, .stagger = 9, .fused = 0, .elastic = 5, .lds_bytes = 64576};
 constexpr Tiling kLarge{.rows = 128, .cols = 384, .waves = 8, .slices = 1, .steps = 2, .stages = 2,
     .splits = 1, .band = 8, .stagger = 9, .fused = 0, .elastic = 4, .lds_bytes = 43040};
 }  // namespace ws::gemm::WS_NAME
