@@ -1,13 +1,21 @@
 """The simulator notices when any one needed wait or barrier is taken out of MLA decode."""
 
 import itertools
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 import pytest
 
 from codegen.families.mla.inputs import make_inputs
 from codegen.simulator import Fault
 from tests.mla.support import decode, spec_text, variant
+
+SYNC = Path(__file__).parents[2] / "templates/targets/gfx950/sync.hpp"
+
+
+def is_written_out(kernel, wait):
+    """One of clang's may also bear the line of a primitive that it follows."""
+    number = int(kernel.source_lines(wait)[0].split(":")[1])
+    return "s_waitcnt" in SYNC.read_text().splitlines()[number - 1]
 
 
 def is_needed(wait, kernel):
@@ -19,7 +27,7 @@ def is_needed(wait, kernel):
     if "vmcnt" in wait.text:
         # clang cannot count the copies, so its own waits for loads overlap each other.
         caller = next((file for file in files if file != "sync.hpp"), None)
-        return ours and caller in ("main_loop.hpp", "ring.hpp")
+        return ours and caller in ("main_loop.hpp", "ring.hpp") and is_written_out(kernel, wait)
     if ours:  # Before a barrier: it is needed if a write to LDS is still open.
         earlier = reversed(kernel.instructions[: kernel.instructions.index(wait)])
         still_open = itertools.takewhile(
