@@ -4,14 +4,11 @@ Its constants are fitted to the timing model, on the tilings that it ranks high.
 """
 
 import math
-from typing import TYPE_CHECKING
 
 from .formats import FP8, MXFP4
+from .gfx950_resources import Gfx950Resources
 from .spec import GemmSpec
 from .tiling import TILE
-
-if TYPE_CHECKING:
-    from .gfx950 import Gfx950Tiling
 
 # Microseconds, and bytes a microsecond.
 _LAUNCH = 2.4
@@ -58,7 +55,7 @@ _SCALE_PATH = 0.63  # Of a load of codes.
 _EXCHANGE_BYTE = 0.021
 
 
-def microseconds(t: "Gfx950Tiling", m: int) -> float:
+def microseconds(t: Gfx950Resources, m: int) -> float:
     n, k, units = t.spec.n, t.spec.k, t.target.compute_units
     width, (down, rows) = t.width, t.partition(m)
     row_tiles = max(-(-rows // TILE), t.least_row_tiles) if t.elastic else t.row_tiles
@@ -109,7 +106,7 @@ def _together(first: float, second: float) -> float:
     return math.pow(first**_SOFTNESS + second**_SOFTNESS, 1 / _SOFTNESS)
 
 
-def _memory(t: "Gfx950Tiling", m: int, down: int, rows: int, rounds: int, running: int) -> float:
+def _memory(t: Gfx950Resources, m: int, down: int, rows: int, rounds: int, running: int) -> float:
     """To load one K tile."""
     k = t.spec.k / t.splits / t.k_tiles
     a_bytes, b_bytes = t.a_bytes, t.spec.b_format.bytes
@@ -129,7 +126,7 @@ def _memory(t: "Gfx950Tiling", m: int, down: int, rows: int, rounds: int, runnin
     return _together(trips * trip, max(link, hbm))
 
 
-def _k_tile_cycles(t: "Gfx950Tiling", rows: int, row_tiles: int) -> float:
+def _k_tile_cycles(t: Gfx950Resources, rows: int, row_tiles: int) -> float:
     """One wave's own instructions, or else what it shares, whichever takes longer."""
     sharing = -(-t.waves // t.target.simds)
     passes = t.passes * row_tiles / t.row_tiles
