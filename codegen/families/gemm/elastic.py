@@ -122,7 +122,8 @@ def choose(
     shortlist = list(itertools.islice(ranked, _SHORTLIST))
     assert following is None or isinstance(following, Gfx950Tiling)
     options = (option for t in shortlist for option in _stretched(t, following, may_extend))
-    return min(options, key=lambda option: _score(*option, following, shortlist[0].cost()))
+    least = shortlist[0].cost()
+    return min(options, key=lambda option: _score(option[0], option[1], following, least))
 
 
 def starting_at(tiling: Tiling, m: int) -> Gfx950Tiling:
