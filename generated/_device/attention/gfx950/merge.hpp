@@ -232,12 +232,13 @@ class MergeTask {
 };
 
 // Up to this many partials are merged by whichever workgroup arrives last. That takes less time
-// than a signal needs to reach the others.
+// than a signal needs to reach the others. Its tasks do not spread, which would take many more.
 template <class S>
-constexpr u32 kMergedAlone =
-    smaller(larger((210 << 10) / S::kPartialBytes, 2), S::kHalfPartials ? 8 : 4);
+constexpr u32 kMergedAlone = smaller(larger((210 << 10) / S::kPartialBytes, 2),
+                                     S::kHalfPartials&& S::kSweepRows == 16 ? 8 : 4);
 
-constexpr u32 kMostMergers = 32;  // More would queue at the counter.
+template <class S>
+constexpr u32 kMostMergers = 2 * S::kSweepRows;  // More would mostly queue at the counter.
 
 // Waits for the sweep's other workgroups, and takes this wave's `turn` among the workgroup's
 // `waves` at the tasks.
@@ -250,7 +251,7 @@ WS_DEVICE void merge_sweep(const Workspace& workspace, const Outputs& outputs,
   const u32 members = sweep.partials;
   const bool alone =
       Task::kPartials / 2 < kMergedAlone<S> && smaller(members, Task::kPartials) <= kMergedAlone<S>;
-  SplitBarrier barrier(counter, members, members - smaller(members, kMostMergers));
+  SplitBarrier barrier(counter, members, members - smaller(members, kMostMergers<S>));
   // A departure holds up the loads behind it. A long merge can hide it under its last stores.
   constexpr bool kLeavesEarly = S::kSweepRows == 16;
   const auto meet = [&]() -> MergeRole {
