@@ -163,7 +163,9 @@ def test_moe_routings_fill_each_count_of_tiles_and_give_a_wave_a_second_block(
     tiles = {ceil_div(rows, medium.down.tile_rows) for call in counts for rows in call}
     assert tiles >= set(range(1, 48 // medium.down.tile_rows + 2))
     blocks = max(sum(ceil_div(rows, 48) for rows in call) for call in counts)
-    assert blocks > medium.down.waves or experts == 2  # Two experts make at most six.
+    # Each expert's first row makes an M tile, and so do every 48 more, of its 128 at most.
+    possible = experts + min((128 * top_k - experts) // 48, 2 * experts)
+    assert blocks > medium.down.waves or possible <= medium.down.waves
 
 
 def test_a_built_library_lists_its_entry_points(project, tmp_path):
