@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -122,7 +123,7 @@ class _Lister(_Partial):
 
 
 class _Sampler(_Partial):
-    """Runs one XCD's share of each product, unless its workgroups meet at counters."""
+    """Runs one XCD's share of each uniform launch."""
 
     def __init__(self, recording: Recording) -> None:
         super().__init__()
@@ -132,8 +133,17 @@ class _Sampler(_Partial):
         arguments = launch.args
         self._recording.launch(
             *(compile_kernel(launch.source), launch.symbol, launch.grid, launch.block, arguments),
-            uniform=getattr(arguments, "counters", 0) is None or hasattr(arguments, "products"),
+            uniform=_is_uniform(arguments),
         )
+
+
+def _is_uniform(arguments: Any) -> bool:
+    """Whether a launch's workgroups are independent, and do equal work."""
+    if hasattr(arguments, "band"):  # MoE's last window may be thin, and its last band short.
+        missing = arguments.windows * arguments.window_tokens - arguments.tokens
+        if missing >= arguments.windows or arguments.windows % arguments.band:
+            return False
+    return getattr(arguments, "counters", 0) is None or hasattr(arguments, "products")
 
 
 @functools.cache
