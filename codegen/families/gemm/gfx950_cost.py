@@ -4,6 +4,8 @@ Its constants are fitted to the timing model, on the tilings that it ranks high.
 """
 
 import math
+import operator
+from dataclasses import fields
 
 from .formats import FP8, MXFP4
 from .gfx950_resources import Gfx950Resources
@@ -55,7 +57,21 @@ _SCALE_PATH = 0.63  # Of a load of codes.
 _EXCHANGE_BYTE = 0.021
 
 
+# All that the formula depends on. Layouts, rounding rules and biases share their results.
+_INPUTS = operator.attrgetter(
+    *(f"spec.{key}" for key in ("n", "k", "a_dtype", "b_dtype", "quantize_to", "scale_dtype")),
+    *("target.compute_units", "target.simds", "target.dies"),
+    *(each.name for each in fields(Gfx950Resources) if each.init and each.type in (int, bool)),
+)
+_KNOWN: dict[tuple[object, int], float] = {}
+
+
 def microseconds(t: Gfx950Resources, m: int) -> float:
+    key = _INPUTS(t), m
+    return _KNOWN.get(key) or _KNOWN.setdefault(key, _microseconds(t, m))
+
+
+def _microseconds(t: Gfx950Resources, m: int) -> float:
     n, k, units = t.spec.n, t.spec.k, t.target.compute_units
     width, (down, rows) = t.width, t.partition(m)
     row_tiles = max(-(-rows // TILE), t.least_row_tiles) if t.elastic else t.row_tiles

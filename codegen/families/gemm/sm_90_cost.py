@@ -55,9 +55,10 @@ def time(t: Sm90Resources, m: int, rows: int) -> float:
     tiles = ceil_div(m, rows) * ceil_div(spec.n, t.cols)
     rounds = ceil_div(tiles, SM_90_CLUSTERS.get(t.splits, 1))
     compute = t.k_tiles * _k_tile_cycles(t, ceil_div(rows, HALF)) * _CYCLE
-    loop = _overlapped(compute, _memory(t, m, rows, rounds), _BESIDE_MEMORY / t.k_tiles)
+    stages = _stages(t)
+    loop = _overlapped(compute, _memory(t, m, rows, rounds, stages), _BESIDE_MEMORY / t.k_tiles)
 
-    if not t.prepared and _stages(t) == 2 < t.k_tiles:
+    if not t.prepared and stages == 2 < t.k_tiles:
         loop += t.k_tiles * _STALL
 
     ending = 2 * min(m, rows) * t.cols / t.splits / _STORE_RATE
@@ -101,13 +102,12 @@ def _stages(t: Sm90Resources) -> int:
     return min(max((t.target.lds_bytes - t.received_bytes) // stage, 2), t.MOST_STAGES)
 
 
-def _memory(t: Sm90Resources, m: int, rows: int, rounds: int) -> float:
+def _memory(t: Sm90Resources, m: int, rows: int, rounds: int, stages: int) -> float:
     """The slowest of HBM, a unit's loads from L2, and the trips that a short ring makes."""
     spec = t.spec
     a_bytes = (2 - t.multiplies_fp8) if t.prepared else t.a_bytes
     weights = t.k_tiles * t.k_tile * t.cols * spec.b_format.bytes
     loaded = weights + t.k_tiles * t.k_tile * min(rows, m) * a_bytes
-    stages = _stages(t)
     trips = max(t.k_tiles - stages, 0) / (stages - 1) * _TRIP
     from_hbm = spec.n * spec.k * spec.b_format.bytes / _HBM_RATE / rounds
     if rows < m:
