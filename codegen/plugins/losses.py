@@ -27,6 +27,7 @@ LOSSES = (
         "aiter's published times beat ours on such narrow experts",
         most={"channels on MXFP8": 767},
     ),
+    Loss("moe", {"tokens": 4097, "channels on MXFP8": 768}, "aiter's published times beat ours"),
 )
 
 

@@ -48,6 +48,9 @@ def test_losing_sizes_go_to_the_engine_and_make_no_kernel(start, tmp_path):
     narrow = {"w1": torch.zeros(4, 2 * 384, 128, dtype=torch.uint8), "gate_mode": "interleave"}
     assert not is_served(router.around("fused_moe")(aiters("fused_moe"), **moe(1025) | narrow))
     assert "from 1025 tokens and 257 channels on MXFP8" in str(router.summary.left)
+    wide = narrow | {"w1": torch.zeros(4, 2 * 768, 128, dtype=torch.uint8)}
+    assert not is_served(router.around("fused_moe")(aiters("fused_moe"), **moe(4097) | wide))
+    assert "from 4097 tokens and 768 channels on MXFP8" in str(router.summary.left)
     assert not (tmp_path / "specs").exists()
     assert is_served(linear(router, m=1024))
     assert is_served(router.around("fused_moe")(aiters("fused_moe"), **moe(1025)))
