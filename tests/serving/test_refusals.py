@@ -127,5 +127,5 @@ def test_a_shape_without_a_spec_gives_the_lines_to_add(aiter):
 def test_another_device_or_architecture_is_unsupported(package):
     aiter, x = package.aiter_compat, support.linear()[0]
     assert not aiter.supports(aiter.dynamic_mxfp4_quant, x)
-    with package._runtime.use_backend(SimpleNamespace(target="gfx942")):
+    with package._runtime.use_backend(SimpleNamespace(target="gfx942", compute_units=304)):
         assert "gfx942" in aiter.why_unsupported(aiter.dynamic_mxfp4_quant, x)
