@@ -82,7 +82,7 @@ KERNELS.add("gfx950/moe_e128_k4_d2880_i2880_shuffled_bf16_rceil_even_swiglu_clam
     grouped=1), large=Tier(sorts=1, gate_up_rows=32, gate_up_threads=512, down_rows=32,
     down_threads=512, down_workgroups=256, grouped=1), huge=Tier(sorts=0, gate_up_rows=80,
     gate_up_threads=512, down_rows=80, down_threads=512, down_workgroups=256, grouped=1),
-    window_tokens=1024, few_tokens=512, xcds=8, octets=4))
+    window_tokens=1024, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interleave_pad128x192.hip",
     dict(experts=128, top_k=4, hidden=3072, intermediate=3072, layout="shuffled",
     scale_rule="rceil", ties="even", activation="swiglu_clamped", bias=True, a_dtype="bf16",
@@ -92,8 +92,7 @@ KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interlea
     down_rows=16, down_threads=512, down_workgroups=256, grouped=1), large=Tier(sorts=1,
     gate_up_rows=32, gate_up_threads=512, down_rows=32, down_threads=512, down_workgroups=256,
     grouped=1), huge=Tier(sorts=0, gate_up_rows=80, gate_up_threads=512, down_rows=80,
-    down_threads=512, down_workgroups=256, grouped=1), window_tokens=1024, few_tokens=512, xcds=8,
-    octets=4))
+    down_threads=512, down_workgroups=256, grouped=1), window_tokens=1024, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interleave_pad192x192.hip",
     dict(experts=128, top_k=4, hidden=3072, intermediate=3072, layout="shuffled",
     scale_rule="rceil", ties="even", activation="swiglu_clamped", bias=True, a_dtype="bf16",
@@ -103,8 +102,7 @@ KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_bf16_rceil_even_swiglu_bias_interlea
     down_rows=16, down_threads=512, down_workgroups=256, grouped=1), large=Tier(sorts=1,
     gate_up_rows=32, gate_up_threads=512, down_rows=32, down_threads=512, down_workgroups=256,
     grouped=1), huge=Tier(sorts=0, gate_up_rows=80, gate_up_threads=512, down_rows=80,
-    down_threads=512, down_workgroups=256, grouped=1), window_tokens=1024, few_tokens=512, xcds=8,
-    octets=4))
+    down_threads=512, down_workgroups=256, grouped=1), window_tokens=1024, xcds=8, octets=4))
 KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_mxfp8_swiglu_bias_interleave_pad128x192.hip",
     dict(experts=128, top_k=4, hidden=3072, intermediate=3072, layout="shuffled",
     scale_rule="rceil", ties="even", activation="swiglu_clamped", bias=True, a_dtype="mxfp8",
@@ -114,8 +112,8 @@ KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_mxfp8_swiglu_bias_interleave_pad128x
     down_rows=16, down_threads=512, down_workgroups=256, grouped=1), large=Tier(sorts=1,
     gate_up_rows=32, gate_up_threads=512, down_rows=32, down_threads=512, down_workgroups=256,
     grouped=1), huge=Tier(sorts=0, gate_up_rows=128, gate_up_threads=512, down_rows=128,
-    down_threads=512, down_workgroups=256, grouped=1), operand_bits=8, window_tokens=1024,
-    few_tokens=512, xcds=8, octets=4))
+    down_threads=512, down_workgroups=256, grouped=1), operand_bits=8, window_tokens=1024, xcds=8,
+    octets=4))
 KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_mxfp8_swiglu_bias_interleave_pad192x192.hip",
     dict(experts=128, top_k=4, hidden=3072, intermediate=3072, layout="shuffled",
     scale_rule="rceil", ties="even", activation="swiglu_clamped", bias=True, a_dtype="mxfp8",
@@ -125,8 +123,8 @@ KERNELS.add("gfx950/moe_e128_k4_d3072_i3072_mxfp8_swiglu_bias_interleave_pad192x
     down_rows=16, down_threads=512, down_workgroups=256, grouped=1), large=Tier(sorts=1,
     gate_up_rows=32, gate_up_threads=512, down_rows=32, down_threads=512, down_workgroups=256,
     grouped=1), huge=Tier(sorts=0, gate_up_rows=128, gate_up_threads=512, down_rows=128,
-    down_threads=512, down_workgroups=256, grouped=1), operand_bits=8, window_tokens=1024,
-    few_tokens=512, xcds=8, octets=4))
+    down_threads=512, down_workgroups=256, grouped=1), operand_bits=8, window_tokens=1024, xcds=8,
+    octets=4))
 KERNELS.add("gfx950/moe_e128_k8_d4096_i384_plain_mxfp4_rceil_even_silu.hip", dict(experts=128,
     top_k=8, hidden=4096, intermediate=384, layout="plain", scale_rule="rceil", ties="even",
     activation="silu", bias=False, a_dtype="mxfp4"), Plan(gate_up_workgroups=256,

@@ -121,3 +121,9 @@ def test_on_sm_90_huge_hints_that_do_not_fit_are_ignored_as_in_version_0_1():
     spec = variant(experts=33, top_k=9, hidden=7168, intermediate=2048)
     hints = MoeHints(huge_down_rows=112, huge_down_waves=16)
     assert plan(spec, hints, SM_90).row == plan(spec, MoeHints(), SM_90).row
+
+
+def test_a_layer_whose_tiers_sort_for_themselves_has_no_prepare_few():
+    wide = variant(experts=128, top_k=4, hidden=3072, intermediate=3072, a_dtype="bf16")
+    narrow = variant(experts=257, top_k=9, hidden=7168, intermediate=256)
+    assert [plan(spec, MoeHints(), GFX950).few_tokens for spec in (wide, narrow)] == [0, 512]

@@ -49,7 +49,9 @@ class MoePlan:
 
     @property
     def few_tokens(self) -> int:
-        return self.tiers[0].gate_up.few_tokens
+        """The most that `prepare_few` takes: 0 if every such call's gate_up sorts for itself."""
+        few = self.tiers[0].gate_up.few_tokens
+        return few * any(t.least_tokens <= few and not t.gate_up.sorted_tokens for t in self.tiers)
 
     @property
     def sorting_bits(self) -> int:

@@ -10,7 +10,7 @@ constexpr Problem kProblem{.experts = 128, .top_k = 4, .hidden = 2880, .intermed
     .layout = Layout::shuffled, .scale_rule = ScaleRule::rceil, .ties = Ties::even,
     .activation = Activation::swiglu_clamped, .bias = true, .a_dtype = Dtype::bf16,
     .maps_choices = true};
-constexpr u32 kGateUpWorkgroups = 256, kPrepareFewLdsBytes = 12816;
+constexpr u32 kGateUpWorkgroups = 256;
 constexpr Tiling
     kSmallGateUp{.rows = 16, .waves = 8, .depth = 4, .producers = 2, .lds_bytes = 24144},
     kSmallDown{.rows = 16, .waves = 8, .depth = 2, .producers = 0, .lds_bytes = 0},
@@ -21,7 +21,7 @@ constexpr Tiling
     kHugeGateUp{.rows = 80, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 89088},
     kHugeDown{.rows = 80, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 89088};
 }  // namespace ws::moe::WS_NAME
-#include "entries/prepare_few.hpp"
+#include "entries/prepare.hpp"
 #include "entries/small_grouped.hpp"
 #include "entries/medium_grouped.hpp"
 #include "entries/large_grouped.hpp"

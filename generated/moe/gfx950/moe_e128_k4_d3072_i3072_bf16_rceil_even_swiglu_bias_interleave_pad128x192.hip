@@ -11,7 +11,7 @@ constexpr Problem kProblem{.experts = 128, .top_k = 4, .hidden = 3072, .intermed
     .activation = Activation::swiglu_clamped, .bias = true, .a_dtype = Dtype::bf16,
     .gate_mode = GateMode::interleave, .hidden_pad = 128, .intermediate_pad = 192,
     .maps_choices = true};
-constexpr u32 kGateUpWorkgroups = 256, kPrepareFewLdsBytes = 12816;
+constexpr u32 kGateUpWorkgroups = 256;
 constexpr Tiling
     kSmallGateUp{.rows = 16, .waves = 8, .depth = 4, .producers = 2, .lds_bytes = 24144},
     kSmallDown{.rows = 16, .waves = 8, .depth = 2, .producers = 0, .lds_bytes = 0},
@@ -22,7 +22,7 @@ constexpr Tiling
     kHugeGateUp{.rows = 80, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 89088},
     kHugeDown{.rows = 80, .waves = 8, .depth = 2, .producers = 2, .lds_bytes = 89088};
 }  // namespace ws::moe::WS_NAME
-#include "entries/prepare_few.hpp"
+#include "entries/prepare.hpp"
 #include "entries/small_grouped.hpp"
 #include "entries/medium_grouped.hpp"
 #include "entries/large_grouped.hpp"
