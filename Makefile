@@ -2,7 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SET_UP := $(PYTHON) scripts/bootstrap.py
-PYTEST := $(BIN)/python -m pytest
+# The workers fill the cores. More threads of torch's would only wait for each other.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 # Hand-written C++. Files with Jinja are left out, since clang-format cannot parse them.
 CPP = $(shell find templates codegen tests benchmarks examples \
 	-name '*.hpp' -o -name '*.cpp' -o -name '*.h' -o -name '*.hip')
